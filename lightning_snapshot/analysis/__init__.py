@@ -1,0 +1,1 @@
+"""Judging and combining what training produced."""

@@ -1,0 +1,106 @@
+"""Checks of users' arguments. Each error gives the name, the value and what is allowed."""
+
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from numbers import Real
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def invalid(name: str, value: object, allowed: str) -> ValueError:
+    """The error to raise for a bad argument."""
+    return ValueError(f"`{name}` must be {allowed}, but it is {value!r}.")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def number(name: str, value: Any, interval: str) -> float:
+    """A finite number in an interval written as in mathematics, such as ``"[0, 1)"``."""
+    low, high = map(float, interval[1:-1].split(","))
+    if _is_number(value):
+        above = value >= low if interval[0] == "[" else value > low
+        below = value <= high if interval[-1] == "]" else value < high
+        if above and below:
+            return float(value)
+    raise invalid(name, value, f"a number in {interval}")
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number, which may be typed as ``1e3``."""
+    if not _is_number(value) or value != int(value) or value < minimum:
+        raise invalid(name, value, f"a whole number of at least {minimum}")
+    return int(value)
+
+
+def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
+    """A whole number or ``None``."""
+    return None if value is None else count(name, value, minimum)
+
+
+def steps_or_share(name: str, value: Any) -> int | float:
+    """A number of steps as an int, or a share of the run as a float in (0, 1)."""
+    if _is_number(value) and 0 < value < 1:
+        return float(value)
+    could_mean_the_whole_run = isinstance(value, float) and value == 1
+    if not _is_number(value) or value < 0 or value != int(value) or could_mean_the_whole_run:
+        raise invalid(name, value, "a whole number of steps, or a float below 1 (a share of the run)")
+    return int(value)
+
+
+def to_steps(name: str, value: int | float, total: int | None) -> int:
+    """Resolve the result of `steps_or_share` for a run of `total` steps, rounding down."""
+    if isinstance(value, int):
+        return value
+    if total is None:
+        raise ValueError(
+            f"`{name}={value}` is a share of the run, but the length of this run is unknown. "
+            f"Give `{name}` in steps, or set the Trainer's `max_steps`."
+        )
+    return int(Fraction(str(value)) * total)  # In floating point, 0.29 * 100 is below 29.
+
+
+def choice(name: str, value: T, options: Sequence[object]) -> T:
+    """One of a few options."""
+    if value not in options:
+        raise invalid(name, value, "one of " + ", ".join(map(repr, options)))
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    """A real bool: the string ``"false"`` would otherwise be true."""
+    if not isinstance(value, bool):
+        raise invalid(name, value, "True or False")
+    return value
+
+
+def strings(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
+    """One string or several."""
+    items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(item, str) for item in items):
+        raise invalid(name, value, "a string or a list of strings")
+    return items
+
+
+def shares(weights: Iterable[float] | None, n: int) -> list[float]:
+    """A weight for each of `n` snapshots, scaled to sum to 1. Equal by default."""
+    if weights is None:
+        return [1 / n] * n
+    values = [number("weights", float(weight), "[0, inf)") for weight in weights]
+    total = sum(values)
+    if len(values) != n or total == 0:
+        raise invalid("weights", values, f"{n} numbers, one for each snapshot in use, not all zero")
+    return [value / total for value in values]
+
+
+def device(name: str, value: Any) -> torch.device:
+    """A torch device."""
+    try:
+        return torch.device(value)
+    except (RuntimeError, TypeError):
+        raise invalid(name, value, 'a device, such as "cpu" or "cuda:0"') from None

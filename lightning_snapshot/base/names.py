@@ -1,0 +1,48 @@
+"""Names of tensors, whatever wrappers a module has been put in."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+def clean(name: str) -> str:
+    """`name` without the parts that torch.compile, FSDP and activation checkpointing add.
+
+    >>> clean("net._orig_mod.0.weight")
+    'net.0.weight'
+    """
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def cleaned(state: Mapping[str, T]) -> dict[str, T]:
+    """`state` under clean names."""
+    return {clean(name): value for name, value in state.items()}
+
+
+def renamed_like(state: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
+    """`state` under the given names, wherever they differ only by wrappers. Other entries keep their names.
+
+    ``module`` is DistributedDataParallel's prefix but also a name that users choose, so it is
+    ignored only where that confuses no two names.
+    """
+
+    def bare(name: str) -> str:
+        return ".".join(part for part in clean(name).split(".") if part != "module")
+
+    names = list(names)
+    for simplify in (bare, clean):
+        known = {simplify(name): name for name in names}
+        result = {known.get(simplify(name), name): value for name, value in state.items()}
+        if len(known) == len(names) and len(result) == len(state):
+            return result
+    return {name.removeprefix("module."): value for name, value in state.items()}
+
+
+def listed(names: Iterable[object], limit: int = 6) -> str:
+    """A few names, for a message."""
+    texts = [str(name) for name in names]
+    more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + more

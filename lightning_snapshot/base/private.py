@@ -1,0 +1,93 @@
+"""Every private name of torch and Lightning that the package uses, with the reason.
+
+`tests/base/test_private.py` fails when one of them changes.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# One call for many tensors. torch's own optimizers and `swa_utils` rest on these.
+foreach_lerp_ = torch._foreach_lerp_
+foreach_copy_ = torch._foreach_copy_
+
+# A check of values that can be part of a compiled graph.
+assert_async = torch._assert_async
+
+# The documented way for a tensor subclass to run a function as a plain tensor would.
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+
+# Where set on a module, `module(...)` calls this in place of the hooks and `forward`.
+CALL_OVERRIDE = "_compiled_call_impl"
+
+# A LightningModule's `trainer`, `device` and `dtype` can otherwise be set only along with its children's.
+TRAINER, DEVICE, DTYPE = "_trainer", "_device", "_dtype"
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's parameters: many times faster to watch and fill than its attributes."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's buffers."""
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's submodules."""
+    return module._modules
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether a buffer is part of the state dict."""
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
+
+
+def call_with_hooks(module: nn.Module) -> Any:
+    """What `module(...)` runs, so that it can still be run while `CALL_OVERRIDE` is replaced."""
+    return module._compiled_call_impl or module._call_impl
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    """The hooks through which torch's pruning and older spectral norm are attached."""
+    return list(module._forward_pre_hooks.values())
+
+
+def is_spectral_norm(module: nn.Module) -> bool:
+    """Whether this is the parametrization that `spectral_norm` registers; its class is not exported."""
+    return isinstance(module, nn.utils.parametrizations._SpectralNorm)
+
+
+def due_logger_step(trainer: Any) -> int | None:
+    """The x value that Lightning gives this batch's metrics, or ``None`` if it logs none for this batch."""
+    due = trainer._logger_connector.should_update_logs
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped) if due else None
+
+
+def hparams_name(module: nn.Module) -> str | None:
+    """The constructor argument that holds all hyper-parameters; `load_from_checkpoint` needs it."""
+    return getattr(module, "_hparams_name", None)
+
+
+def fsdp1_reshard(unit: Any) -> None:
+    """Drop the gathered copy that an FSDP1 unit keeps after a forward. No public call does."""
+    handle = unit._handle
+    if handle and handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+        handle.reshard(True)
+
+
+def fsdp1_keeps_parameters(unit: Any) -> bool:
+    """Whether an FSDP1 unit was made with ``use_orig_params=True``."""
+    return bool(unit._use_orig_params)
+
+
+def fsdp1_shards(unit: Any) -> Iterator[tuple[Tensor, torch.Size, int]]:
+    """Each parameter of an FSDP1 unit, its whole shape, and the flat index at which this rank's part starts."""
+    handle = unit._handle
+    if handle and handle.uses_sharded_strategy:
+        flat = handle.flat_param
+        for parameter, shape, info in zip(flat._params, flat._shapes, flat._shard_param_infos, strict=True):
+            yield parameter, shape, info.intra_param_start_idx or 0

@@ -1,0 +1,82 @@
+"""Walking nested tuples, lists, mappings and dataclasses.
+
+torch's pytree is private, and takes a dataclass that nobody registered for a leaf.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+Path = tuple[Any, ...]
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """A container's items by key, index or field name; ``None`` for anything else."""
+    if isinstance(node, Tensor):
+        return None
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return dict(zip(node._fields, node, strict=True))
+    if isinstance(node, tuple | list):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuild(node: Any, items: dict[Any, Any]) -> Any:
+    """A new container like `node` that holds `items`."""
+    if isinstance(node, tuple | list):
+        values = list(items.values())
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if type(node) is dict:
+        return items
+    if isinstance(node, Mapping) and (dataclasses.is_dataclass(node) or not isinstance(node, MutableMapping)):
+        return type(node)(**items)  # Hugging Face's outputs are both mappings and dataclasses.
+    result = copy.copy(node)
+    for key, value in items.items():
+        if isinstance(node, Mapping):
+            result[key] = value
+        else:
+            object.__setattr__(result, key, value)
+    return result
+
+
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    """`node` in new containers, with `function` applied to each leaf."""
+    items = children(node)
+    if items is None:
+        return function(node)
+    return rebuild(node, {key: map_leaves(function, item) for key, item in items.items()})
+
+
+def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
+    """`node` in new containers, with `function` applied to each tensor."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, node)
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf, with the keys that lead to it."""
+    items = children(node)
+    if items is None:
+        yield path, node
+    else:
+        for key, item in items.items():
+            yield from leaves(item, (*path, key))
+
+
+def tensors_in(node: Any) -> dict[Path, Tensor]:
+    """Each tensor, by the keys that lead to it."""
+    return {path: leaf for path, leaf in leaves(node) if isinstance(leaf, Tensor)}
+
+
+def replaced(node: Any, path: Path, value: Any) -> Any:
+    """`node` with `value` at `path`."""
+    if not path:
+        return value
+    items = children(node) or {}
+    return rebuild(node, {**items, path[0]: replaced(items.get(path[0]), path[1:], value)})

@@ -1,0 +1,47 @@
+"""Small facts about tensors."""
+
+import zlib
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+
+def is_fractional(value: object) -> bool:
+    """Whether `value` is a tensor whose average is of its own kind, unlike integers and bools."""
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which to add up values of `dtype`: at least float32."""
+    if dtype.is_complex:
+        return torch.promote_types(dtype, torch.complex64)
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def same(live: Tensor, stored: Tensor) -> bool:
+    """Whether `live` is what loading `stored` into it would give."""
+    if live.shape != stored.shape:
+        return False
+    live, stored = live.to_dense(), stored.to(live).to_dense()
+    return torch.equal(live, stored)
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same view of the same memory, as tied weights are."""
+    if tensor.layout != torch.strided or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """`tensor` in memory of its own size: `torch.save` writes all the memory behind a view."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+
+
+def fingerprint(tensor: Tensor, dtype: torch.dtype) -> int:
+    """A CRC-32 of the tensor's values in `dtype`, the same on every device."""
+    checksum = 0
+    for chunk in tensor.detach().reshape(-1).split(1 << 22):
+        checksum = zlib.crc32(chunk.to("cpu", dtype).contiguous().view(torch.uint8).numpy().data, checksum)
+    return checksum

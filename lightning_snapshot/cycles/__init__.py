@@ -1,0 +1,1 @@
+"""The cyclic learning rate and its snapshots."""

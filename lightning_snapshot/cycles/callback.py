@@ -1,0 +1,212 @@
+"""`SnapshotEnsembleCallback`: when the learning rate is set and the weights are captured."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
+
+from lightning_snapshot.base import arguments
+from lightning_snapshot.cycles import messages, rates
+from lightning_snapshot.cycles.capture import capture, survey
+from lightning_snapshot.cycles.schedule import Cycles, plan_cycles
+from lightning_snapshot.ema.callback import EMACallback
+from lightning_snapshot.storage.files import PathLike
+from lightning_snapshot.storage.folder import Series
+from lightning_snapshot.storage.snapshot import Snapshot
+from lightning_snapshot.training.callback import callbacks_of
+from lightning_snapshot.training.recording import RecordingCallback
+from lightning_snapshot.training.steps import Clock, StepWrapper, chosen_optimizers
+
+
+@dataclass
+class _Run:
+    """What the callback needs while `fit` runs."""
+
+    trainer: Trainer
+    clock: Clock
+    cycles: Cycles
+    series: Series
+    wrapper: StepWrapper
+    total: int | None
+    step: int  # Steps done. It stands still during a batch, so that all its optimizers get one height.
+
+
+class SnapshotEnsembleCallback(RecordingCallback):
+    """Drives a cyclic cosine learning rate, and saves the weights at the end of each cycle.
+
+    At position j of a cycle of L steps, ``lr = min_lr + (peak - min_lr) * (1 + cos(pi * j / L)) / 2``.
+    See Huang et al. 2017, arXiv 1704.00109.
+
+    Args:
+        n_cycles: How many cycles to cut the run into.
+        cycle_steps: A fixed cycle length instead; cycles then repeat until training stops.
+        max_lr: The first param group's peak, by default the optimizer's own. Other groups keep their ratio to it.
+        min_lr: The first param group's floor, likewise.
+        warmup_steps: Steps of linear warm-up in the first cycle, or a share of the run as a float below 1.
+        start_step: Steps to leave to the module's own scheduler first, or a share of the run.
+        dirpath: A folder or fsspec URL; by default a new ``snapshots`` folder in the Trainer's log directory.
+        keep_last: Keep only this many of the newest files.
+        source: Capture the raw weights, or the average of the Trainer's `EMACallback`.
+        save_frozen: Whether the files hold parameters that were never trained.
+        optimizer_idx: Drive only this optimizer.
+    """
+
+    def __init__(
+        self,
+        n_cycles: int = 5,
+        *,
+        cycle_steps: int | None = None,
+        max_lr: float | None = None,
+        min_lr: float = 0.0,
+        warmup_steps: int | float = 0,
+        start_step: int | float = 0,
+        dirpath: PathLike | None = None,
+        keep_last: int | None = None,
+        source: Literal["raw", "ema"] = "raw",
+        save_frozen: bool = True,
+        optimizer_idx: int | None = None,
+    ) -> None:
+        super().__init__(dirpath, default_folder="snapshots", label="cycle")
+        self.n_cycles = arguments.count("n_cycles", n_cycles)
+        self.cycle_steps = arguments.optional_count("cycle_steps", cycle_steps)
+        self.max_lr = None if max_lr is None else arguments.number("max_lr", max_lr, "(0, inf)")
+        self.min_lr = arguments.number("min_lr", min_lr, f"[0, {self.max_lr or 'inf'})")
+        self.warmup_steps = arguments.steps_or_share("warmup_steps", warmup_steps)
+        self.start_step = arguments.steps_or_share("start_step", start_step)
+        self.keep_last = arguments.optional_count("keep_last", keep_last)
+        self.source = arguments.choice("source", source, ("raw", "ema"))
+        self.save_frozen = arguments.flag("save_frozen", save_frozen)
+        self.optimizer_idx = arguments.optional_count("optimizer_idx", optimizer_idx, 0)
+        self._run: _Run | None = None
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        """The finished cycles' snapshots, oldest first. Every file is whole by the time that this returns."""
+        series = self._current()
+        return series.snapshots if series else []
+
+    def learning_rates(self) -> list[float]:
+        """The first param group's learning rate at each step of the cycles, up to the newest snapshot."""
+        snapshots = self.snapshots
+        if not snapshots:
+            return []
+        cycles, peak = Cycles(**self._progress["cycles"]), self._progress["peaks"][0][0]
+        steps = range(cycles.start, snapshots[-1].step)
+        return [peak * cycles.share_of_peak(step, self.min_lr / peak) for step in steps]
+
+    @property
+    def state_key(self) -> str:
+        return "SnapshotEnsembleCallback"
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if sum(isinstance(callback, SnapshotEnsembleCallback) for callback in callbacks_of(trainer)) > 1:
+            raise ValueError("The learning rate can have only one owner. Use one SnapshotEnsembleCallback.")
+        if stage == "fit" and self.source == "ema":
+            EMACallback.find(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        clock = Clock.of(trainer)
+        optimizers = chosen_optimizers(trainer, self.optimizer_idx)
+        schedulers = [c.scheduler for c in trainer.lr_scheduler_configs if c.scheduler.optimizer in optimizers]
+        self._progress = self._progress or {
+            "clock": asdict(clock),
+            "cycles": asdict(self._plan(trainer, clock)),
+            "peaks": rates.intended_peaks(optimizers, schedulers, self.max_lr),
+            "base": survey(trainer, pl_module, save_frozen=self.save_frozen),
+        }
+        peak = self._progress["peaks"][0][0]
+        arguments.number("min_lr", self.min_lr, f"[0, {peak})")
+        first_clock, cycles = Clock(**self._progress["clock"]), Cycles(**self._progress["cycles"])
+        series = self._open_series(trainer, may_lack_files=self.keep_last is not None)
+        wrapper, step = StepWrapper(trainer, self, self._step), first_clock.now(trainer)
+        self._run = run = _Run(trainer, first_clock, cycles, series, wrapper, clock.total, step)
+        messages.announce(trainer, cycles, run.total, (peak, self.min_lr), series.folder)
+        messages.announce_override(schedulers, cycles)
+        # A checkpoint may have been written between a cycle's last step and its capture.
+        cycle = cycles.finished(step)
+        if cycle and step == cycles.end(cycle) and all(snapshot.cycle != cycle for snapshot in series.snapshots):
+            self._capture(run, cycle)
+        self._set_rates()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._set_rates()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        assert self._run
+        self._run.wrapper.refresh()
+        self._set_rates()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        run = self._run
+        assert run
+        run.series.writer.check()
+        before, run.step = run.cycles.finished(run.step), run.clock.now(trainer)
+        finished = run.cycles.finished(run.step)
+        if finished > before + 1:
+            raise RuntimeError("One batch took the steps of more than a cycle. Use fewer or longer cycles.")
+        if finished > before:
+            self._capture(run, finished)
+        self._set_rates()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = self._stop()
+        assert run
+        super().on_train_end(trainer, pl_module)
+        messages.report(run.cycles, run.total, run.step, len(run.series.snapshots))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+        super().on_exception(trainer, pl_module, exception)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self._run and self._series:  # The Tuner restores a checkpoint in mid-run.
+            self._run.series = self._series
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_run": None}
+
+    def _is_new_run(self, trainer: Trainer) -> bool:
+        return Clock.of(trainer).now(trainer) == 0
+
+    def _plan(self, trainer: Trainer, clock: Clock) -> Cycles:
+        if trainer.fast_dev_run and clock.total:  # type: ignore[attr-defined]
+            return Cycles(start=0, span=clock.total, count=min(self.n_cycles, clock.total), warmup=0)
+        return plan_cycles(
+            total=clock.total,
+            done=clock.now(trainer),
+            n_cycles=self.n_cycles,
+            cycle_steps=self.cycle_steps,
+            start_step=self.start_step,
+            warmup_steps=self.warmup_steps,
+        )
+
+    def _set_rates(self) -> None:
+        run = self._run
+        assert run
+        optimizers = chosen_optimizers(run.trainer, self.optimizer_idx)
+        peaks = self._progress["peaks"] = rates.note_new_groups(optimizers, self._progress["peaks"])
+        if run.step >= run.cycles.start:
+            rates.set_rates(optimizers, peaks, run.cycles.share_of_peak(run.step, self.min_lr / peaks[0][0]))
+
+    def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._set_rates()  # The module may have stepped a scheduler, or set the rate by hand, since the batch began.
+        return step(*args, **kwargs)
+
+    def _capture(self, run: _Run, cycle: int) -> None:
+        ema = EMACallback.find(run.trainer) if self.source == "ema" else None
+        with ema.averaged_weights() if ema else nullcontext():
+            source = "ema" if ema and ema.num_updates else "raw"
+            contents = capture(run.trainer, run.trainer.lightning_module, self._progress["base"], source)
+            run.series.add(cycle, run.step, contents, self.keep_last)
+
+    def _stop(self) -> _Run | None:
+        run, self._run = self._run, None
+        if run:
+            run.wrapper.stop()
+        return run

@@ -1,0 +1,143 @@
+"""One average through its life: not yet started, following training, or at rest between runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
+
+from lightning_snapshot.ema.census import Selection
+from lightning_snapshot.ema.resting import Resting, WeightSet
+from lightning_snapshot.ema.shadow import Shadow
+from lightning_snapshot.ema.swap import Swap, Undo, Which
+from lightning_snapshot.ema.tally import Tally
+from lightning_snapshot.training.strategies import Layout
+
+
+def nothing_to_undo() -> None:
+    """The `Undo` of doing nothing."""
+
+
+@contextmanager
+def until_undone(undo: Undo) -> Iterator[None]:
+    """Call `undo` when the block ends."""
+    try:
+        yield
+    finally:
+        undo()
+
+
+class Average:
+    """A model's raw weights and their average.
+
+    Attributes:
+        weights: ``None`` until the average starts, a `Swap` while it follows training, else `Resting`.
+        peers: Every average of this model, this one included. The model holds at most one of them.
+        awaits_model: Whether `weights` were loaded by hand, and have yet to be paired with a model's.
+    """
+
+    def __init__(self, selection: Selection, device: torch.device | None, shard: bool) -> None:
+        self.selection, self._device, self._shard = selection, device, shard
+        self.model: nn.Module | None = None
+        self._strategy: Any = None
+        self._layout: Layout | None = None
+        self.peers = [self]
+        self.reset()
+
+    def reset(self, tally: Tally | None = None, weights: Resting | None = None) -> None:
+        """Forget everything, or replace it."""
+        self.tally = tally or Tally()
+        self.weights: Swap | Resting | None = weights
+        self.awaits_model = False
+
+    def attach(self, model: nn.Module | None, strategy: Any = None) -> None:
+        """Follow this model from now on."""
+        self.model, self._strategy, self._layout = model, strategy, None
+
+    @property
+    def layout(self) -> Layout:
+        """The model and its sharding."""
+        if self.model is None:
+            raise RuntimeError("This EMACallback has no model yet. Run it in a Trainer first.")
+        self._layout = self._layout or Layout(self.model, self._strategy)
+        return self._layout
+
+    # Training
+
+    def start(self) -> None:
+        """Follow training: from the resting average if the model's weights belong to it, else from those weights."""
+        self.return_to_raw()
+        stored = self.weights.sets["ema"] if isinstance(self.weights, Resting) else WeightSet()
+        self._layout = Layout(self.layout.model, self._strategy, shard=self._shard)
+        self.weights = Swap(Shadow(self._layout, self.selection, self._device, stored.values_for))
+
+    def return_to_raw(self) -> None:
+        """Put the raw weights back to train on. If the user has loaded others, those stand and the average restarts."""
+        if not isinstance(self.weights, Resting):
+            return
+        found = self.found()
+        if found:
+            self.weights.accept_changed_buffers(self.layout, found)
+            self.weights.put(self.layout, "raw")
+        else:
+            rank_zero_info("The model has been given other weights, so its moving average restarts from them.")
+            self.reset()
+
+    def rest(self) -> None:
+        """Stop following training, and keep both sets on the host. This needs no other rank."""
+        if isinstance(swap := self.weights, Swap):
+            self.weights = Resting(WeightSet.of(swap.parts("ema")), WeightSet.of(swap.parts("raw")), swap.holds)
+
+    # What the model holds
+
+    def found(self) -> Which | None:
+        """Which of this average's sets the model holds, if either."""
+        if not isinstance(self.weights, Resting):
+            return self.weights.holds if self.weights else None
+        found = self.weights.found_in(self.layout)
+        if self.awaits_model:
+            self.awaits_model = False
+            if found is None or not self.weights.sets["raw"]:
+                with until_undone(self._others_to_raw()):
+                    self.weights.sets["raw"] = WeightSet.of_live(self.weights.sets["ema"].weights_in(self.layout))
+                return self.found()
+            self.weights.holds = found
+        return found
+
+    def hold(self, which: Which) -> Undo:
+        """Make the model hold the set `which`. Before the first update, the average is the raw weights."""
+        if self.awaits_model:
+            self.found()
+        undo_others, undo_own = self._others_to_raw(), self._hold_own(which if self.tally.updates else "raw")
+        return lambda: (undo_own(), undo_others())
+
+    def hold_for_scoring(self, use: Which) -> Undo:
+        """`hold`, unless the user has chosen the model's present weights by loading them."""
+        if isinstance(self.weights, Resting) and (self.found() != self.weights.holds or self.weights.holds == use):
+            return nothing_to_undo
+        return self.hold(use)
+
+    def leave_in_model(self) -> None:
+        """Give the model the average for good, if it still holds the raw weights."""
+        if isinstance(self.weights, Resting) and self.tally.updates and self.found() == "raw":
+            self.weights.put(self.layout, "ema")
+
+    def sets(self) -> dict[Which, WeightSet]:
+        """Both sets as they are now, not copied."""
+        if isinstance(self.weights, Swap):
+            self.weights.shadow.refresh()
+            return {which: WeightSet.of(self.weights.parts(which), apart=False) for which in ("ema", "raw")}
+        return self.weights.sets if self.weights else {"ema": WeightSet(), "raw": WeightSet()}
+
+    def _hold_own(self, which: Which) -> Undo:
+        if isinstance(self.weights, Resting):
+            return self.weights.hold(self.layout, which)
+        return self.weights.hold(which) if self.weights else nothing_to_undo
+
+    def _others_to_raw(self) -> Undo:
+        for peer in self.peers:
+            if peer is not self and peer.model is self.model and peer.weights and peer.weights.holds == "ema":
+                return peer._hold_own("raw")
+        return nothing_to_undo

@@ -1,0 +1,35 @@
+"""The keys and the format number that mark what this package writes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT = 1
+HEADER = "lightning_snapshot"
+AVERAGE_KEY = "EMACallback"
+
+
+def check_format(record: Mapping[str, Any], what: object) -> None:
+    """Refuse a record that this release cannot read."""
+    if record.get("format") != FORMAT:
+        raise ValueError(
+            f"{what} has format {record.get('format')!r}, and this release of lightning-snapshot reads format "
+            f"{FORMAT}. If a newer release wrote it, upgrade."
+        )
+
+
+def average_states(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The states of a checkpoint's `EMACallback`s, by state key."""
+    callbacks = checkpoint.get("callbacks") or {}
+    states = {key: state for key, state in callbacks.items() if str(key).partition("[")[0] == AVERAGE_KEY}
+    # Other projects have callbacks of the same name.
+    ours = {key: state for key, state in states.items() if "format" in state}
+    for key, state in ours.items():
+        check_format(state, f"The checkpoint's {key} state")
+    return ours
+
+
+def lightning_average_count(checkpoint: Mapping[str, Any]) -> int | None:
+    """How many updates Lightning's own `WeightAveraging` had made, or ``None`` if it did not write this checkpoint."""
+    if "current_model_state" in checkpoint and "averaging_state" in checkpoint:
+        return int(checkpoint["averaging_state"]["n_averaged"])
+    return None

@@ -1,0 +1,152 @@
+"""Finding the raw weights and their average in this package's files and in other tools'."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from lightning_snapshot.base.arguments import choice
+from lightning_snapshot.base.names import clean, cleaned, listed
+from lightning_snapshot.storage import files
+from lightning_snapshot.storage.formats import average_states, lightning_average_count
+from lightning_snapshot.storage.snapshot import header_of
+
+State = Mapping[str, Any]
+_NO_AVERAGE = 'use which="raw" for the weights that it has'
+_NO_UPDATE = 'its average was never updated; use which="raw"'
+_NO_RAW = 'it has only the average; use which="ema", or a full checkpoint'
+# By the buffer that tells whether it was ever updated: the kind of wrapper, and where it keeps the average.
+_WRAPPERS = {"initted": ("ema-pytorch state", "ema_model."), "n_averaged": ("AveragedModel state", "module.")}
+
+
+class Holdings(NamedTuple):
+    """What a file holds. In place of a set that it lacks stands a text that says what to do."""
+
+    kind: str
+    ema: State | str
+    raw: State | str
+
+
+def load_weights(
+    path: files.PathLike, which: Literal["ema", "raw"] = "ema", *, name: str | None = None
+) -> dict[str, Any]:
+    """Read a state dict from a checkpoint, with no Trainer.
+
+    Reads this package's files and those of Lightning's `WeightAveraging`, ema-pytorch, timm and
+    torch's `AveragedModel`. A plain checkpoint, state dict or safetensors file counts as raw.
+
+    Args:
+        path: A file or fsspec URL.
+        which: The average or the raw weights. It is an error if the file does not hold them.
+        name: Which average, where a file has several.
+    """
+    choice("which", which, ("ema", "raw"))
+    found = holdings(files.read(path), path, name)
+    weights = getattr(found, which)
+    if isinstance(weights, str):
+        raise ValueError(f"{path} ({found.kind}) gives no {'average' if which == 'ema' else 'raw weights'}: {weights}.")
+    # Copies, since the file is mapped into memory and the caller may well overwrite it.
+    copies = {id(value): value.clone() if isinstance(value, Tensor) else value for value in weights.values()}
+    result = OrderedDict((key, copies[id(value)]) for key, value in weights.items())
+    vars(result).update(getattr(weights, "__dict__", {}))
+    return result
+
+
+def main_weights(contents: State) -> State | None:
+    """The state dict in a checkpoint, or `contents` itself if it is one."""
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(contents.get(key), Mapping):
+            return contents[key]  # type: ignore[no-any-return]
+    nests = any(isinstance(value, Mapping) and not str(key).endswith("_extra_state") for key, value in contents.items())
+    return contents if not nests and any(isinstance(value, Tensor) for value in contents.values()) else None
+
+
+def holdings(contents: State, path: object, name: str | None = None) -> Holdings:
+    """Tell which tool wrote `contents`, and where it put each set."""
+    if states := average_states(contents):
+        return _from_our_checkpoint(contents["state_dict"], states, name)
+    if header := header_of(contents, path):
+        if "save" in header:
+            advice = "give its folder to `reconstruct_ema`"
+            return Holdings("post-hoc EMA file", advice, advice)
+        kind, weights = "snapshot" if "cycle" in header else "weights-only checkpoint", contents["state_dict"]
+        return Holdings(kind, weights, _NO_RAW) if header["weights"] == "ema" else Holdings(kind, _NO_AVERAGE, weights)
+    if (count := lightning_average_count(contents)) is not None:
+        ema = contents["state_dict"] if count else _NO_UPDATE
+        return Holdings("Lightning WeightAveraging checkpoint", ema, contents["current_model_state"])
+    if "state_dict_ema" in contents:
+        return Holdings("timm checkpoint", _unwrapped(contents["state_dict_ema"]), _unwrapped(contents["state_dict"]))
+    return _from_a_wrapper(contents, path, name) or _without_an_average(contents)
+
+
+def _from_our_checkpoint(shipped: State, states: Mapping[str, Any], name: str | None) -> Holdings:
+    scored = next((state for state in states.values() if state["holds"] == "ema"), None)
+    raw = _overlaid(shipped, scored["raw"]) if scored else shipped
+    names = {key.partition("[")[2].removesuffix("]") or None: state for key, state in states.items()}
+    state = names.get(name) if name else scored or (next(iter(names.values())) if len(names) == 1 else names.get(None))
+    ema: State | str
+    if state is None:
+        ema = f"choose `name` from {listed(map(repr, names))}"
+    elif not state["tally"]["updates"]:
+        ema = _NO_UPDATE
+    else:
+        base = shipped if state is scored else raw
+        ema = base if isinstance(base, str) else _overlaid(base, state["shadow"])
+    return Holdings("EMACallback checkpoint", ema, raw)
+
+
+def _overlaid(base: State, tensors: State) -> State | str:
+    if unknown := tensors.keys() - cleaned(base).keys():
+        return (
+            f"the module renamed or dropped {listed(sorted(unknown))} when saving, so only the module can place "
+            "them; load it through a Trainer with `ckpt_path`, and ask the EMACallback"
+        )
+    result = OrderedDict((key, tensors.get(clean(key), value)) for key, value in base.items())
+    vars(result).update(getattr(base, "__dict__", {}))
+    return result
+
+
+def _under(state: State, prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+
+def _unwrapped(state: State) -> State:
+    return _under(state, "module.") if all(key.startswith("module.") for key in state) else state
+
+
+def _mappings(contents: State) -> Iterator[tuple[str, State]]:
+    """`contents` and each dict directly in it, with its key as a prefix."""
+    for key, value in (("", contents), *contents.items()):
+        if isinstance(value, Mapping) and all(isinstance(inner, str) for inner in value):
+            yield "" if key in ("", "state_dict") else f"{key}.", value
+
+
+def _from_a_wrapper(contents: State, path: object, name: str | None) -> Holdings | None:
+    """An ema-pytorch `EMA` or an `AveragedModel`, saved alone, in a dict, or as part of a larger module."""
+    found: dict[str, Holdings] = {}
+    for outer, state in _mappings(contents):
+        for key, updated in state.items():
+            counter = key.rpartition(".")[2]
+            if counter not in _WRAPPERS:
+                continue
+            (kind, average), prefix = _WRAPPERS[counter], key.removesuffix(counter)
+            if ema := _under(state, prefix + average):
+                others = {other: value for other, value in state.items() if not other.startswith(prefix)}
+                beside = main_weights(contents) if outer else others
+                raw = _under(state, f"{prefix}online_model.") or (beside is not state and beside) or _NO_RAW
+                found[(outer + prefix).rstrip(".")] = Holdings(kind, ema if updated else _NO_UPDATE, raw)
+    if len(found) > 1 and name not in found:
+        raise ValueError(f"{path} holds several averages. Choose `name` from {listed(map(repr, found))}.")
+    return found.get(name or "") or next(iter(found.values()), None)
+
+
+def _without_an_average(contents: State) -> Holdings:
+    raw = main_weights(contents) or f"it has no state dict, only {listed(contents)}"
+    if any(isinstance(state, Mapping) and "ema" in state for state in contents.get("optimizer_states") or ()):
+        advice = 'it lists tensors without names; load the "-EMA.ckpt" file beside it with which="raw"'
+        return Holdings("NeMo checkpoint", advice, raw)
+    if any("shadow_params" in state for _, state in _mappings(contents)):
+        advice = "it lists tensors without names; apply it with that library's `copy_to` and save the model's state dict"
+        return Holdings("torch_ema state", advice, advice if "shadow_params" in contents else raw)
+    return Holdings("plain weights", _NO_AVERAGE, raw)

@@ -1,0 +1,64 @@
+"""The many ways to name a set of snapshots, and reading them one at a time."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from lightning_snapshot.base.arguments import invalid, optional_count
+from lightning_snapshot.storage import files
+from lightning_snapshot.storage.folder import read_folder
+from lightning_snapshot.storage.importers import main_weights
+from lightning_snapshot.storage.snapshot import Snapshot, header_of
+
+Source = Snapshot | files.PathLike | Mapping[str, Any]
+Sources = files.PathLike | Iterable[Source]
+
+
+class Loaded(NamedTuple):
+    """One set of weights.
+
+    Attributes:
+        label: What to call it in an error.
+        state: The state dict. Its tensors are the caller's, or are mapped from the file.
+        frozen: The dtype and fingerprint of each parameter that the file leaves out.
+        checkpoint: All that the file holds.
+    """
+
+    label: str
+    state: Mapping[str, Any]
+    frozen: Mapping[str, tuple[Any, int]]
+    checkpoint: Mapping[str, Any]
+
+
+def resolve(snapshots: Sources, last: int | None = None) -> list[Source]:
+    """The `last` newest of the snapshots, oldest first, not yet read."""
+    sources: list[Source]
+    if isinstance(snapshots, str | os.PathLike):
+        if not files.exists(files.locate(snapshots)):
+            raise FileNotFoundError(f"{snapshots} does not exist. If the folder was moved, use the new path.")
+        sources = [*read_folder(snapshots)] if files.is_folder(snapshots) else [snapshots]
+    elif isinstance(snapshots, Iterable) and not isinstance(snapshots, Mapping | set | frozenset):
+        sources = list(snapshots)
+    else:
+        raise invalid("snapshots", type(snapshots), "a callback's `.snapshots`, a folder, or a list of files or state dicts")
+    if not sources:
+        raise ValueError("`snapshots` is empty. Read a callback's `.snapshots` after `fit`, once a cycle has finished.")
+    last = optional_count("last", last) or len(sources)
+    if last > len(sources):
+        raise invalid("last", last, f"at most the number of snapshots, {len(sources)}")
+    return sources[-last:]
+
+
+def load(source: Source, index: int) -> Loaded:
+    """Read the snapshot at position `index`."""
+    if isinstance(source, Mapping):
+        label, contents = f"snapshots[{index}]", source
+    elif isinstance(source, Snapshot | str | os.PathLike):
+        label = source.path if isinstance(source, Snapshot) else str(source)
+        contents = files.read(label)
+    else:
+        raise invalid(f"snapshots[{index}]", type(source), "a Snapshot, a path or a state dict")
+    header, state = header_of(contents, label), main_weights(contents)
+    if state is None or "save" in header:
+        raise ValueError(f"{label} holds no state dict. Read it with `load_weights` or `reconstruct_ema` first.")
+    return Loaded(label, state, header.get("frozen", {}), contents)

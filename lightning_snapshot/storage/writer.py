@@ -1,0 +1,75 @@
+"""Writing files in the background, so that training waits only for a copy in memory."""
+
+import copy
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_snapshot.base.structure import map_tensors
+from lightning_snapshot.base.tensors import identity
+from lightning_snapshot.storage.files import write_whole
+
+
+class Writer:
+    """Has one write in flight, from one set of host tensors that it reuses: fresh pages cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+        self._in_flight: Future[None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Writer, ()
+
+    def write(self, path: str, contents: dict[str, Any], then: Callable[[], None]) -> None:
+        """Start writing `contents` as they are now. `then` runs in the background once the file is whole."""
+        self.wait()
+        dump = partial(torch.save, self._staged(contents))
+
+        def work() -> None:
+            write_whole(path, dump)
+            then()
+
+        executor = ThreadPoolExecutor(1, thread_name_prefix="lightning-snapshot")
+        self._in_flight = executor.submit(work)
+        executor.shutdown(wait=False)
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed, without waiting."""
+        if self._in_flight and self._in_flight.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait for the write in flight, and raise its error if it failed."""
+        if future := self._in_flight:
+            future.exception()
+            self._in_flight = None
+            future.result()
+
+    def close(self) -> None:
+        """`wait`, and free the host tensors."""
+        self._buffers = []
+        self.wait()
+
+    def _staged(self, contents: dict[str, Any]) -> dict[str, Any]:
+        spare, self._buffers = iter(self._buffers), []
+        staged: dict[Hashable, Tensor] = {}
+
+        def stage(tensor: Tensor) -> Tensor:
+            if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
+                return copy.deepcopy(tensor).cpu()
+            key = identity(tensor)
+            if key not in staged:
+                buffer = next(spare, None)
+                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                    buffer = torch.empty_like(tensor, device="cpu")
+                staged[key] = buffer.copy_(tensor)
+                self._buffers.append(buffer)
+            return staged[key]
+
+        with torch.no_grad():
+            result: dict[str, Any] = map_tensors(stage, contents)
+        return result

@@ -1,0 +1,107 @@
+"""The part of one tensor that this rank looks after, under each way of sharding."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Part:
+    """All of a tensor: what every rank has unless something is sharded.
+
+    Attributes:
+        live: This rank's part of the model's own memory. Autograd does not see writes to it, so
+            weights may be swapped out and back between a forward and its backward.
+        shape: The shape of the whole tensor.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.live = tensor.data
+        self.shape = tensor.shape
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's part of `whole`."""
+        return whole
+
+    def gather(self, part: Tensor) -> Tensor:
+        """The whole tensor, from every rank's `part`."""
+        return part
+
+    def spread(self) -> None:
+        """Make a change to `live` known to the ranks that keep a copy of it."""
+
+    def without_values(self) -> "Part":
+        """A copy that can cut and gather, and keeps none of the model's memory alive."""
+        outline = copy.copy(self)
+        vars(outline).update({name: value.to("meta") for name, value in vars(self).items() if torch.is_tensor(value)})
+        return outline
+
+
+class _Span(Part):
+    """A part that is a plain slice of the whole."""
+
+    group: Any = None
+    device: torch.device
+
+    def gather(self, part: Tensor) -> Tensor:
+        whole = torch.zeros(self.shape, dtype=part.dtype, device=self.device)
+        self.cut(whole).copy_(part)
+        dist.all_reduce(whole, group=self.group)
+        return whole
+
+
+class ReplicaSlice(_Span):
+    """One rank's 1/N of a parameter of which DDP gives every rank a copy."""
+
+    def __init__(self, tensor: Tensor, rank: int, ranks: int, device: torch.device) -> None:
+        self.shape, self.device = tensor.shape, device
+        self._replica, self._rank, self._ranks = tensor.data, rank, ranks
+        even = [dim for dim, size in enumerate(self.shape) if size % ranks == 0 or size >= 32 * ranks]
+        self._dim = even[0] if even else self.shape.index(max(self.shape))
+        self.live = self.cut(self._replica)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return whole.tensor_split(self._ranks, self._dim)[self._rank]
+
+    def spread(self) -> None:
+        for rank, part in enumerate(self._replica.tensor_split(self._ranks, self._dim)):
+            if part.numel():
+                message = part.to(self.device).contiguous()
+                dist.broadcast(message, rank)
+                if message is not part:
+                    part.copy_(message)
+
+
+class FlatShard(_Span):
+    """An FSDP1 shard: a run of the flattened parameter, which may be empty."""
+
+    def __init__(self, tensor: Tensor, shape: torch.Size, start: int, group: Any, device: torch.device) -> None:
+        self.live, self.shape, self.group, self.device = tensor.data, shape, group, device
+        self._start = start
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return whole.reshape(-1)[self._start : self._start + self.live.numel()]
+
+
+class MeshShard(Part):
+    """The local part of a DTensor, as FSDP2 and tensor parallelism make."""
+
+    def __init__(self, tensor: Any) -> None:
+        with torch.no_grad():
+            self.live = tensor.to_local().data
+        self.shape, self._stride = tensor.shape, tensor.stride()
+        self._mesh, self._placements = tensor.device_mesh, tensor.placements
+
+    def cut(self, whole: Tensor) -> Tensor:
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(whole, self._mesh, self._placements, src_data_rank=None).to_local()
+
+    def gather(self, part: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor
+
+        local = part.to(self._mesh.device_type)
+        sharded = DTensor.from_local(local, self._mesh, self._placements, shape=self.shape, stride=self._stride)
+        return sharded.full_tensor()

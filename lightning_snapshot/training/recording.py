@@ -1,0 +1,133 @@
+"""The base of the callbacks that write a series of files as training goes."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_snapshot.base import arguments
+from lightning_snapshot.base.names import listed
+from lightning_snapshot.storage import files
+from lightning_snapshot.storage.folder import Series, claim_folder
+from lightning_snapshot.storage.formats import FORMAT, check_format
+from lightning_snapshot.training.callback import LeadingCallback
+
+
+class RecordingCallback(LeadingCallback, ABC):
+    """Looks after a run's folder and files through resumes, failures and worker processes.
+
+    Attributes:
+        _series: The run's files; ``None`` until a run has started.
+        _progress: Whatever else the subclass must remember, as plain data.
+    """
+
+    def __init__(self, dirpath: files.PathLike | None, *, default_folder: str, label: str) -> None:
+        super().__init__()
+        if dirpath is not None and not (isinstance(dirpath, str) and dirpath.strip() or hasattr(dirpath, "__fspath__")):
+            raise arguments.invalid("dirpath", dirpath, "a path, a URL or None")
+        self.dirpath = None if dirpath is None else files.locate(dirpath)
+        self._default_folder, self._label = default_folder, label
+        self._series: Series | None = None
+        self._progress: dict[str, Any] = {}
+        self._stage: str | None = None
+        self._is_resuming = False
+
+    @abstractmethod
+    def _is_new_run(self, trainer: Trainer) -> bool:
+        """Whether this `fit`, which has no checkpoint to resume, starts over instead of going on from the last."""
+
+    def _open_series(self, trainer: Trainer, *, may_lack_files: bool = False) -> Series:
+        """Start a run or go on with one. The first rank looks at the folder, and every rank learns the outcome."""
+        outcome: Any = None
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            parent = str(self._handback.folder())  # A trial must not take the real run's folder.
+        else:
+            parent = trainer.log_dir or trainer.default_root_dir  # Every rank must ask.
+        if trainer.is_global_zero:
+            try:
+                outcome = self._opened(trainer, parent, may_lack_files).state()
+            except OSError as error:
+                outcome = error
+        outcome = trainer.strategy.broadcast(outcome)
+        if isinstance(outcome, OSError):
+            raise outcome
+        self._series = Series.from_state(outcome)
+        return self._series
+
+    def _opened(self, trainer: Trainer, parent: str, may_lack_files: bool) -> Series:
+        series, folder = self._series, None if trainer.fast_dev_run else self.dirpath  # type: ignore[attr-defined]
+        if series is None:
+            series = Series.new(folder or claim_folder(parent, self._default_folder), self._label)
+        elif folder is None and trainer.ckpt_path and not files.exists(series.folder):
+            log_dir = posixpath.dirname(posixpath.dirname(files.locate(trainer.ckpt_path)))
+            moved = f"{log_dir}/{posixpath.basename(series.folder)}"
+            folder = moved if any(series.run in name for name in files.names_in(moved)) else None
+        series.open(folder or series.folder)
+        if (missing := series.forget_missing()) and not may_lack_files:
+            rank_zero_warn(
+                f"{type(self).__name__} goes on without {listed(snapshot.path for snapshot in missing)}, which it "
+                "cannot find. If their folder was moved, stop and resume with `dirpath` set to the new place."
+            )
+        return series
+
+    def _current(self) -> Series | None:
+        """The run's files, including those that worker processes have written."""
+        if state := self._handback.collect():
+            self._load(state)
+        return self._series
+
+    def _load(self, state: dict[str, Any]) -> None:
+        check_format(state, f"The {type(self).__name__}'s state")
+        self._series, self._progress = Series.from_state(state["series"]), state["progress"]
+
+    def _forget_run(self) -> None:
+        self._series, self._progress = None, {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._current()
+        self._stage, self._is_resuming = stage, False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._is_resuming and self._is_new_run(trainer):
+            self._forget_run()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._series:
+            self._series.writer.close()
+        trainer.strategy.barrier()  # No rank may go on to read a file that is still being written.
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stage = None
+        try:
+            if self._series:
+                self._series.writer.close()
+        except OSError as error:  # Raising would hide the first exception, and stop the checkpoint that follows.
+            rank_zero_warn(str(error))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stage = None
+        if stage == "fit" and self._series:
+            self._handback.send(trainer, self.state_dict)
+
+    def state_dict(self) -> dict[str, Any]:
+        series = self._current()
+        return {"format": FORMAT, "series": series.state(), "progress": dict(self._progress)} if series else {}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._stage == "fit":
+            self._forget_run()  # `load_state_dict` follows only if the checkpoint has a run of ours.
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # `trainer.test(ckpt_path="best")` restores callbacks too, and must not turn the run back.
+        if self._current() is None or self._stage in ("fit", None):
+            self._is_resuming = True
+            if state_dict:
+                self._load(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if series := self._current():
+            series.writer.wait()
+        return dict(vars(self))

@@ -1,0 +1,165 @@
+"""What a step is. Averages follow *applied* steps; cycles follow *attempted* ones, on a `Clock`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+
+from lightning_snapshot.base.arguments import invalid
+from lightning_snapshot.training.intercept import intercept
+
+
+def chosen_optimizers(trainer: Trainer, index: int | None) -> Sequence[Optimizer]:
+    """All of the Trainer's optimizers, or the one at `index`."""
+    if index is None:
+        return trainer.optimizers
+    if index >= len(trainer.optimizers):
+        raise invalid("optimizer_idx", index, f"below the number of optimizers, {len(trainer.optimizers)}")
+    return [trainer.optimizers[index]]
+
+
+class StepWrapper:
+    """Calls ``around(optimizer, step, ...)`` in place of each optimizer's `step`, on behalf of a callback.
+
+    torch's step hooks would fire twice for a subclass that calls ``super().step()``, and cannot be
+    registered on a wrapper that skips ``Optimizer.__init__``.
+    """
+
+    def __init__(self, trainer: Trainer, callback: object, around: Callable[..., Any]) -> None:
+        self._trainer, self._callback, self._around = trainer, callback, around
+        self._wrapped: list[Optimizer] = []
+        self._active = True
+
+    def refresh(self) -> None:
+        """Wrap any optimizer that is new to the Trainer."""
+        for optimizer in self._trainer.optimizers:
+            if optimizer not in self._wrapped:
+                self._wrapped.append(optimizer)
+                intercept(optimizer, "step", partial(self._step, optimizer))
+
+    def stop(self) -> None:
+        """Let all further steps pass untouched."""
+        self._active = False
+
+    def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # The Tuner takes the callbacks away for its trial steps, but keeps the optimizer.
+        if self._active and self._callback in self._trainer.callbacks:  # type: ignore[attr-defined]
+            return self._around(optimizer, step, *args, **kwargs)
+        return step(*args, **kwargs)
+
+
+class AppliedSteps:
+    """Reports each step that changed the weights.
+
+    Optimizers that step one after another share a step. It ends when one of them steps again or
+    the batch does, so that it includes whatever the module does next, such as clipping weights.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        callback: object,
+        optimizer_idx: int | None,
+        *,
+        before: Callable[[], None],
+        after: Callable[[], None],
+    ) -> None:
+        self.wrapper = StepWrapper(trainer, callback, self._step)
+        self._followed = partial(chosen_optimizers, trainer, optimizer_idx)
+        self._before, self._after = before, after
+        self._stepped: list[Optimizer] = []
+        self._followed()
+
+    def end_step(self) -> None:
+        """End the step under way, if there is one."""
+        if self._stepped:
+            self._stepped = []
+            self._after()
+
+    def end_complete_step(self) -> None:
+        """End the step under way if no optimizer is left that could join it."""
+        if len(self._stepped) == len(self._followed()):
+            self.end_step()
+
+    def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if optimizer in self._stepped:
+            self.end_step()
+        has_gradients = False
+
+        def prepare(closure: Callable[[], Any] | None) -> Any:
+            nonlocal has_gradients
+            loss = closure() if closure else None
+            has_gradients = _has_gradients(optimizer)
+            self._before()
+            return loss
+
+        # Under automatic optimization, forward and backward run inside `step`.
+        if kwargs.get("closure"):
+            kwargs["closure"] = partial(prepare, kwargs["closure"])
+        elif args and callable(args[0]):
+            args = (partial(prepare, args[0]), *args[1:])
+        else:
+            prepare(None)
+        result = step(*args, **kwargs)
+        # The gradient scaler calls a fused optimizer even on overflow, and leaves the skipping to it.
+        if has_gradients and not getattr(optimizer, "found_inf", False) and optimizer in self._followed():
+            self._stepped.append(optimizer)
+        return result
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    parameters = [group["params"] for group in optimizer.param_groups]
+    if any(parameter.grad is not None for group in parameters for parameter in group):
+        return True
+    # Under FSDP1 a rank may hold no part of any trained parameter. It must count with the others.
+    return any(parameter.requires_grad and not parameter.numel() for group in parameters for parameter in group)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Counts attempted steps toward the end of a run.
+
+    Under automatic optimization this is `global_step`. Under manual optimization `max_steps` counts
+    every optimizer while `max_epochs` counts batches, so the clock follows whichever is further along.
+    """
+
+    max_steps: int | None
+    epoch_steps: int | None
+    manual: bool
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Clock":
+        """The clock for the Trainer's limits. The data must be set up, as it is from `on_train_start` on."""
+        max_steps = trainer.max_steps if trainer.max_steps >= 0 else None
+        return cls(max_steps, _steps_in_all_epochs(trainer), not trainer.lightning_module.automatic_optimization)
+
+    @property
+    def total(self) -> int | None:
+        """The length of the run, if it is known."""
+        return min((limit for limit in (self.max_steps, self.epoch_steps) if limit is not None), default=None)
+
+    def now(self, trainer: Trainer) -> int:
+        """The number of steps done."""
+        if not self.manual:
+            return trainer.global_step
+        batches: int = trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        total = self.total
+        if not total:
+            return batches
+        progress = ((trainer.global_step, self.max_steps), (batches, self.epoch_steps))
+        return max(done * total // limit for done, limit in progress if limit)
+
+
+def _steps_in_all_epochs(trainer: Trainer) -> int | None:
+    """`estimated_stepping_batches` without `max_steps`, and true to a GradientAccumulationScheduler."""
+    batches, epochs = trainer.num_training_batches, trainer.max_epochs
+    if epochs is None or epochs < 0 or math.isinf(batches):
+        return None
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if hasattr(callback, "get_accumulate_grad_batches"):
+            return sum(math.ceil(batches / callback.get_accumulate_grad_batches(epoch)) for epoch in range(epochs))
+    return math.ceil(batches / trainer.accumulate_grad_batches) * epochs
