@@ -75,7 +75,7 @@ def hparams_name(module: nn.Module) -> str | None:
 def fsdp1_reshard(unit: Any) -> None:
     """Drop the gathered copy that an FSDP1 unit keeps after a forward. No public call does."""
     handle = unit._handle
-    if handle and handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+    if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
         handle.reshard(True)
 
 

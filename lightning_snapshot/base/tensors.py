@@ -23,8 +23,7 @@ def same(live: Tensor, stored: Tensor) -> bool:
     """Whether `live` is what loading `stored` into it would give."""
     if live.shape != stored.shape:
         return False
-    live, stored = live.to_dense(), stored.to(live).to_dense()
-    return torch.equal(live, stored)
+    return live.is_meta or torch.equal(live.to_dense(), stored.to(live).to_dense())
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -316,7 +316,8 @@ class EMACallback(LeadingCallback):
         if average.weights or isinstance(self.start_step, int):
             due = average.weights is not None or (tally.steps or 0) >= self.start_step
         else:
-            assert self._clock and self._checkpointing
+            assert self._clock
+            assert self._checkpointing
             if tally.start_at is None:
                 tally.start_at = arguments.to_steps("start_step", self.start_step, self._clock.total)
             due = self._clock.now(self._checkpointing.trainer) >= tally.start_at

@@ -102,7 +102,7 @@ class Lerp:
 def _pack(pairs: list[Pair]) -> tuple[Tensor, list[Tensor], bool]:
     flat = torch.cat([pair.shadow.reshape(-1) for pair in pairs])
     for pair, seat in zip(pairs, flat.split([pair.live.numel() for pair in pairs]), strict=True):
-        pair.shadow.set_(seat.view(pair.shadow.shape))  # type: ignore[call-overload]
+        pair.shadow.set_(seat.view(pair.shadow.shape))
     return flat, [pair.live.view(-1) for pair in pairs], True
 
 

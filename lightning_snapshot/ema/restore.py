@@ -40,6 +40,7 @@ class Restoration:
         self._loaded = cleaned(as_loaded.get("state_dict", {}))
         self._weights = Census(average.layout, Selection()).weights
         self._lightning_count = lightning_average_count(as_read)
+        stored: dict[str, Tensor]
         if self._lightning_count is None:
             stored = next((state["raw"] for state in average_states(as_read).values() if state["raw"]), {})
         else:
@@ -58,7 +59,7 @@ class Restoration:
         names = shadow.keys() | (self._migrated_names(state["raw"]) if state["holds"] == "ema" else ())
         weights = [weight for weight in self._weights if weight.names[0] in names]
         ema = self._with_the_rest(weights, {**self._loaded, **shadow})
-        raw = self._with_the_rest(weights, self._raw)
+        raw = self._with_the_rest(weights, {**self._loaded, **self._raw})
         self._average.reset(Tally(**state["tally"]), Resting(ema, raw, state["holds"]) if weights else None)
         return True
 

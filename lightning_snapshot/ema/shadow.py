@@ -71,7 +71,9 @@ class Shadow:
         """Make every rank's averaged buffers the ones that get saved. Collective."""
         self.refresh()
         buffers = [entry for entry in self.entries if entry.weight.is_buffer]
-        self.layout.copy_from_rank_zero([entry.shadow for entry in buffers if entry.live.shape == entry.weight.part.shape])
+        self.layout.copy_from_rank_zero(
+            [entry.shadow for entry in buffers if entry.live.shape == entry.weight.part.shape]
+        )
 
     @torch.inference_mode(False)  # A tensor made in inference mode could not be updated outside it.
     def _bind(self, stored: Callable[[Weight], Tensor | None] = lambda _: None) -> None:

@@ -27,7 +27,9 @@ def _whole(weights: WeightSet, *, needed: bool = True, copied: bool = False) -> 
     for kept in weights.values():
         if id(kept) not in tensors:
             whole = kept.whole()
-            tensors[id(kept)] = compact(whole.to("cpu", copy=copied) if kept.part or copied else whole) if needed else None
+            tensors[id(kept)] = (
+                compact(whole.to("cpu", copy=copied) if kept.part or copied else whole) if needed else None
+            )
     return {name: tensor for name, kept in weights.items() if (tensor := tensors[id(kept)]) is not None}
 
 

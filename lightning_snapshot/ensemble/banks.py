@@ -73,7 +73,11 @@ def read_members(
         raise ValueError("Some snapshots have buffers that others lack. Leave out the early ones with `last`.")
     shared = {place: value for place, value in first.items() if all(member[place] is value for member in members)}
     own = [
-        {place: value.clone() if index and value is first[place] else value for place, value in member.items() if place not in shared}
+        {
+            place: value.clone() if index and value is first[place] else value
+            for place, value in member.items()
+            if place not in shared
+        }
         for index, member in enumerate(members)
     ]
     return shared, own, extras

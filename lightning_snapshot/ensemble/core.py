@@ -26,16 +26,17 @@ Target = str | nn.Module
 @contextmanager
 def overriding(attributes: Sequence[tuple[object, str, Any]]) -> Iterator[None]:
     """A block in which each object has this instance attribute."""
-    before = [(vars(owner), name, name in vars(owner), vars(owner).get(name)) for owner, name, _ in attributes]
+    before = [(owner, name, name in vars(owner), getattr(owner, name)) for owner, name, _ in attributes]
     try:
         for owner, name, value in attributes:
-            vars(owner)[name] = value
+            object.__setattr__(owner, name, value)
         yield
     finally:
-        for holder, name, existed, value in before:
-            holder[name] = value
-            if not existed:
-                del holder[name]
+        for owner, name, existed, value in before:
+            if existed or torch.compiler.is_compiling():  # It cannot replay a deletion.
+                object.__setattr__(owner, name, value)
+            else:
+                delattr(owner, name)
 
 
 def find_targets(model: nn.Module, target: Target | Sequence[Target] | None) -> list[nn.Module]:
@@ -77,16 +78,19 @@ class Ensemble(nn.Module):
         spread = [devices[index % len(devices)] if devices else None for index in range(len(sources))]
         homes = [torch.device("cpu")] * len(sources) if offload else spread
         shared, own, extras = read_members(places, sources, homes)
-        like = next((place.converted(value) for place, value in (*shared.items(), *own[0].items()) if is_fractional(value)), torch.empty(0))
+        like = next(
+            (place.converted(value) for place, value in (*shared.items(), *own[0].items()) if is_fractional(value)),
+            torch.empty(0),
+        )
         if offload:
             shared = {place: place.converted(value) for place, value in shared.items()}
         self.shared = nn.ModuleList(Bank(shared, home) for home in dict.fromkeys(spread))
         self.own = nn.ModuleList(map(Bank, own, homes))
         self.merger, self._offload, self._early_exit, self._guarding = merger, offload, early_exit, guarding
         self.observer: Callable[[list[Any]], None] | None = None
-        self._borrowed, self._targets = (model,), targets
+        self._borrowed, self.targets = (model,), targets
         self._extra = {module: [extra[key] for extra in extras] for key, module in places.extra.items()}
-        self._kind = {private.DEVICE: like.device, private.DTYPE: like.dtype}
+        self._kind: dict[str, Any] = {private.DEVICE: like.device, private.DTYPE: like.dtype}
         # A module made for a sampler may have no `forward`. Calling the ensemble then calls its target.
         has_forward = "forward" in vars(model) or type(model).forward.__qualname__ not in _PLACEHOLDER_FORWARDS
         self._entry = (model if has_forward or len(targets) > 1 else targets[0],)
@@ -118,11 +122,13 @@ class Ensemble(nn.Module):
     @contextmanager
     def applied(self, *, afresh: bool = True) -> Iterator[None]:
         """A block in which the model's targets give the average. Unless `afresh`, members keep their caches."""
-        redirections = []
-        for target in self._targets:
-            for name, own in (("forward", target.forward), (private.CALL_OVERRIDE, private.call_with_hooks(target))):
-                redirected = partial(self._redirected, target, own)
-                redirections.append((target, name, update_wrapper(redirected, own, updated=()) if name == "forward" else redirected))
+        redirections: list[tuple[object, str, Any]] = []
+        for target in self.targets:
+            forward = partial(self._redirected, target, target.forward)
+            if not torch.compiler.is_compiling():
+                update_wrapper(forward, target.forward, updated=())  # Hugging Face's `generate` reads the signature.
+            call = partial(self._redirected, target, private.call_with_hooks(target))
+            redirections += [(target, "forward", forward), (target, private.CALL_OVERRIDE, call)]
         with self._members.standing_in(guarding=self._guarding, afresh=afresh), overriding(redirections):
             yield
 
@@ -155,7 +161,9 @@ class Ensemble(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         like = fn(torch.empty(0, device=self.kind[0], dtype=self.kind[1]))
         self._kind.update({private.DEVICE: like.device, private.DTYPE: like.dtype})
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._members.renew_guards()
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_members"}

@@ -26,7 +26,11 @@ class Guard(Tensor):
     def like(tensor: Tensor, label: str, device: torch.device | None = None) -> "Guard":
         """A guard for `tensor`."""
         with torch.inference_mode(False):
-            guard = torch.empty((), dtype=tensor.dtype, device=device or tensor.device).expand(tensor.shape).as_subclass(Guard)
+            guard = (
+                torch.empty((), dtype=tensor.dtype, device=device or tensor.device)
+                .expand(tensor.shape)
+                .as_subclass(Guard)
+            )
         guard.label = label
         return guard
 
@@ -38,7 +42,9 @@ class Guard(Tensor):
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        attribute = getattr(getattr(func, "__self__", None), "__name__", None) if name in ("__get__", "__set__") else None
+        attribute = (
+            getattr(getattr(func, "__self__", None), "__name__", None) if name in ("__get__", "__set__") else None
+        )
         if name == "detach" or attribute == "data":
             return args[0]
         if name in ("to", "type_as") and not isinstance(args[0], Guard):  # `x.to(self.weight)` asks only for the kind.

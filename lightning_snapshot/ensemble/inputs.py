@@ -15,7 +15,19 @@ from torch import Tensor, nn
 from lightning_snapshot.base.structure import leaves, map_leaves, tensors_in
 from lightning_snapshot.base.tensors import identity, is_fractional, same
 
-_SAFE_TO_SHARE = (type(None), int, float, complex, str, bytes, slice, enum.Enum, torch.dtype, torch.device, torch.Generator)
+_SAFE_TO_SHARE = (
+    type(None),
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    slice,
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    torch.Generator,
+)
 _CACHE_NAME = re.compile("cache|past|kv|mem", re.IGNORECASE)
 
 

@@ -4,8 +4,8 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ class Loan:
         in_member: Whether a member is running, so that a target must do its own work.
     """
 
-    _of_model: "weakref.WeakKeyDictionary[nn.Module, Loan]" = weakref.WeakKeyDictionary()
+    _of_model: ClassVar["weakref.WeakKeyDictionary[nn.Module, Loan]"] = weakref.WeakKeyDictionary()
 
     def __init__(self) -> None:
         self.lock, self.in_member = threading.RLock(), False
@@ -87,11 +87,15 @@ class Members:
         self._is_plain = not (extra or offload or any(self._homes))
         self._watched: set[Hashable] = set()
         self._stand_ins: list[Assignment] | None = None
-        self._guards: tuple[Any, list[Assignment]] = None, []
         self._guarding = False
+        self.renew_guards()
 
     def __len__(self) -> int:
         return len(self._own)
+
+    def renew_guards(self) -> None:
+        """Match the guards to the members' device and dtype. They cannot be made later, while a graph is traced."""
+        self._guards = self._standing(Guard.like)
 
     def run(self, module: nn.Module, inputs: Inputs, order: Sequence[int]) -> list[Any]:
         """The outputs of `module`, which is the model or a part of it, for the members in `order`."""
@@ -99,7 +103,7 @@ class Members:
             return self._borrowing(module, inputs, order, watch=False)
         with self.loan.lock:
             signature = (id(module), len(inputs.args), *inputs.kwargs)
-            watch = signature not in self._watched and not torch.jit.is_tracing()  # type: ignore[no-untyped-call]
+            watch = signature not in self._watched and not torch.jit.is_tracing()  # type: ignore[attr-defined]
             outputs = self._borrowing(module, inputs, order, watch=watch)
             if watch:
                 self._watched.add(signature)
@@ -108,10 +112,10 @@ class Members:
     @contextmanager
     def standing_in(self, *, guarding: bool, afresh: bool) -> Iterator[None]:
         """A block in which the model has the shared tensors, and guards or the newest member's for the others."""
-        with self.loan.lock:
+        with nullcontext() if torch.compiler.is_compiling() else self.loan.lock:
             before = self._borrow()
             outer = self._stand_ins, self._guarding
-            self._stand_ins, self._guarding = self._guard_assignments() if guarding else self._newest(), guarding
+            self._stand_ins, self._guarding = self._guards if guarding else self._newest(), guarding
             try:
                 fill(self._stand_ins)
                 if outer[0] is None:
@@ -125,8 +129,10 @@ class Members:
                 self._give_back(*before)
 
     def _borrowing(self, module: nn.Module, inputs: Inputs, order: Sequence[int], *, watch: bool) -> list[Any]:
-        before = self._borrow()
         loan, scratch, (args, kwargs) = self.loan, self._scratch, inputs
+        if self._stand_ins is not None:
+            scratch.notice_resets()
+        before = self._borrow()
         was_in_member, loan.in_member = loan.in_member, True
         try:
             if self._is_plain and not (watch or scratch.slots or kwargs) and len(args) == 1 and type(args[0]) is Tensor:
@@ -149,8 +155,6 @@ class Members:
         extra = {module: module.get_extra_state() for module in self._extra}
         if self._stand_ins is None:
             self._scratch.enter(afresh=True)
-        else:
-            self._scratch.notice_resets()
         try:
             yield
         finally:
@@ -206,11 +210,6 @@ class Members:
 
     def _newest(self) -> list[Assignment]:
         return self._standing(lambda tensor, _, device: tensor.to(device))
-
-    def _guard_assignments(self) -> list[Assignment]:
-        if self._guards[0] != self._kind:
-            self._guards = dict(self._kind), self._standing(Guard.like)
-        return self._guards[1]
 
     def _standing(self, make: Callable[[Tensor, str, torch.device], Tensor]) -> list[Assignment]:
         device = self._homes[0] or self._kind[private.DEVICE]

@@ -19,20 +19,29 @@ from lightning_snapshot.ensemble.uncertainty import TASKS, Task, uncertainty
 from lightning_snapshot.storage.formats import FORMAT, check_format
 from lightning_snapshot.storage.sources import Sources, resolve
 
-_Base = pl.LightningModule if TYPE_CHECKING else nn.Module
+if TYPE_CHECKING:
+    _Base = pl.LightningModule
+else:
+    _Base = nn.Module  # The two final classes below add a LightningModule.
+
 _LIGHTNING_MODULES = (pl.LightningModule, pytorch_lightning.LightningModule)
 
 _STAGES = ("validation", "test", "predict")
 _STAGE_HOOKS = [
     *(f"{stage}_step" for stage in _STAGES),
-    *(f"on_{stage}{part}_{edge}" for stage in _STAGES for part in ("", "_epoch", "_batch") for edge in ("start", "end")),
+    *(
+        f"on_{stage}{part}_{edge}"
+        for stage in _STAGES
+        for part in ("", "_epoch", "_batch")
+        for edge in ("start", "end")
+    ),
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
 ]
 # These may build or inspect the model, so they see it as it is.
 _SETUP_HOOKS = ["prepare_data", "setup", "teardown", "val_dataloader", "test_dataloader", "predict_dataloader"]
 
 
-class SnapshotEnsembleModule(_Base):  # type: ignore[misc, valid-type]
+class SnapshotEnsembleModule(_Base):
     """Averages a model's predictions over snapshots of its weights.
 
     Call it like the model, or give it to `Trainer.validate`, `test` or `predict`, which run the model's own
@@ -81,8 +90,12 @@ class SnapshotEnsembleModule(_Base):  # type: ignore[misc, valid-type]
         super().__init__()
         if not isinstance(model, nn.Module):
             raise arguments.invalid("model", model, "an instance of a LightningModule or nn.Module")
-        if devices is not None and (isinstance(devices, str) or not isinstance(devices, Sequence) or not devices or offload):
-            raise arguments.invalid("devices", devices, 'a list such as ["cuda:0", "cuda:1"], and not set with `offload`')
+        if devices is not None and (
+            isinstance(devices, str) or not isinstance(devices, Sequence) or not devices or offload
+        ):
+            raise arguments.invalid(
+                "devices", devices, 'a list such as ["cuda:0", "cuda:1"], and not set with `offload`'
+            )
         if early_exit is not None and (average != "softmax" or predict_uncertainty):
             raise arguments.invalid("early_exit", early_exit, 'set only with average="softmax" and no uncertainty')
         if weights is not None and callable(average):
@@ -120,6 +133,10 @@ class SnapshotEnsembleModule(_Base):  # type: ignore[misc, valid-type]
 
     @temperature.setter
     def temperature(self, value: float) -> None:
+        if value != 1 and (callable(self.ensemble.merger.average) or len(self.ensemble.targets) > 1):
+            raise ValueError(
+                "A temperature needs one `target` that gives logits, and an `average` that is no callable."
+            )
         self.ensemble.merger.temperature = arguments.number("temperature", value, "(0, inf)")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +164,8 @@ class SnapshotEnsembleModule(_Base):  # type: ignore[misc, valid-type]
 
     def setup(self, stage: str) -> None:
         self._starting = True
-        self._relay("setup", stage) if "setup" in self._relayed else None
+        if "setup" in self._relayed:
+            self._relay("setup", stage)
         # As children, the metrics follow the Trainer's device, and `self.log` can find them.
         self.metrics = nn.ModuleList(m for m in self.ensemble.model.modules() if isinstance(m, Metric))
 

@@ -75,7 +75,9 @@ class Merger:
     ) -> None:
         rules = average.values() if isinstance(average, Mapping) else [average or "none"]
         if not all(rule is None or callable(rule) or rule in _METHODS for rule in rules):
-            raise invalid("average", average, f"one of {listed(map(repr, _METHODS))}, a callable, or a mapping to those")
+            raise invalid(
+                "average", average, f"one of {listed(map(repr, _METHODS))}, a callable, or a mapping to those"
+            )
         if loss_fn is not None and not callable(loss_fn):
             raise invalid("loss_fn", loss_fn, "a function of the averaged output and the inputs")
         self.average, self.shares, self.class_dim, self._loss_fn = average, shares, class_dim, loss_fn
@@ -125,7 +127,7 @@ class Merger:
         ]
         if len(losses) > (1 if self._loss_fn else 0):
             raise ValueError(
-                f"`forward` returns a loss at {listed(map(_where, losses))}, and the mean of the members' losses is not "
+                f"`forward` returns a loss at {listed(map(_where, losses))}, and the members' mean loss is not "
                 "the ensemble's loss. Give `loss_fn=lambda output, *args, **kwargs: ...` to recompute one, or name "
                 f'each in the mapping: `average={{{".".join(map(str, losses[0]))!r}: "mean"}}`, or None to drop it.'
             )
@@ -142,7 +144,9 @@ class Merger:
         if isinstance(first, Tensor):
             return self._merge_tensors(outputs, path, rule)
         if (items := _zip(outputs, path)) is not None:
-            return rebuild(first, {key: self._merge(values, (*path, key), rule, rules) for key, values in items.items()})
+            return rebuild(
+                first, {key: self._merge(values, (*path, key), rule, rules) for key, values in items.items()}
+            )
         if isinstance(first, float | int):
             value = self._merge_tensors([torch.tensor(x, dtype=_number_type(first)) for x in outputs], path, "mean")
             return type(first)(value.item())
@@ -156,7 +160,9 @@ class Merger:
                 return _agreed(stacked, path)
             stacked = stacked.to(wide(dtype))
         if method == "softmax":
-            merged = averaging.softmax(stacked, self.shares, averaging.class_dimension(tensors[0].shape, self.class_dim))
+            merged = averaging.softmax(
+                stacked, self.shares, averaging.class_dimension(tensors[0].shape, self.class_dim)
+            )
         else:
             merged = _ELEMENTWISE[method](stacked, self.shares)
         return merged if merged.dtype is dtype else narrowed(merged, dtype)
@@ -188,10 +194,10 @@ def gaussian_pair(tensors: Mapping[Path, Tensor]) -> tuple[Path, Path]:
     paths = [path for path, tensor in tensors.items() if is_fractional(tensor)]
     paths.sort(key=lambda path: _is_named(path, "var") or _is_named(path, "variance"))
     other_spread = any(_is_named(path, word) for path in paths for word in ("log", "logvar", "std", "sigma", "scale"))
-    if len(paths) != 2 or other_spread or not torch.compiler.is_compiling() and (tensors[paths[1]] < 0).any():
+    if len(paths) != 2 or other_spread or (not torch.compiler.is_compiling() and (tensors[paths[1]] < 0).any()):
         raise ValueError(
             '"gaussian" needs a (mean, variance) pair of tensors with no negative variance, and the model returns '
-            f"{listed(map(_where, paths))}. For a log-variance or a standard deviation, pass a callable that converts it."
+            f"{listed(map(_where, paths))}. For a log-variance or a deviation, pass a callable that converts it."
         )
     return paths[0], paths[1]
 

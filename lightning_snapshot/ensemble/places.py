@@ -68,11 +68,15 @@ class Places:
                 for key, tensor in holder(module).items():
                     name = f"{path}.{key}" if path else key
                     if tensor is not None or is_buffer:
-                        place = places.setdefault(name if tensor is None else id(tensor), Place(name, tensor, is_buffer))
+                        place = places.setdefault(
+                            name if tensor is None else id(tensor), Place(name, tensor, is_buffer)
+                        )
                         place.slots.append((module, key))
         self.tensors = list(places.values())
         self.extra: dict[str, nn.Module] = {}
-        self._metrics = tuple(f"{name}." for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Metric))
+        self._metrics = tuple(
+            f"{name}." for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Metric)
+        )
         for key, value in model.state_dict(keep_vars=True).items():
             path, _, last = key.rpartition(".")
             if id(value) in places:
@@ -104,15 +108,18 @@ class Places:
         expected = [key for place in self.tensors for key in place.keys or [place.name]] + list(self.extra)
         state, frozen = renamed_like(state, expected), renamed_like(loaded.frozen, expected)
         unexpected = [key for key in state.keys() - set(expected) if not key.startswith(self._metrics)]
-        faults: dict[str, list[str]] = {"missing": [key for key in self.extra if key not in state], "unexpected": sorted(unexpected)}
+        faults: dict[str, list[str]] = {
+            "missing": [key for key in self.extra if key not in state],
+            "unexpected": sorted(unexpected),
+        }
         values: dict[Place, Tensor] = {}
         for place in self.tensors:
             given = [state[key] for key in place.keys or [place.name] if key in state]
             fault = self._fault_in(place, given) if given else self._fault_in_absence(place, frozen)
             if fault:
                 faults.setdefault(fault[0], []).append(fault[1])
-            elif given or place.tensor is not None:
-                values[place] = place.converted(given[0] if given else place.tensor)
+            elif (value := given[0] if given else place.tensor) is not None:
+                values[place] = place.converted(value)
         extra = {key: state.get(key) for key in self.extra}
         return values, extra, [f"{kind} {listed(keys)}" for kind, keys in faults.items() if keys]
 

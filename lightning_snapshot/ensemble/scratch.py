@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.structure import leaves, map_tensors, tensors_in
 from lightning_snapshot.base.tensors import same
+from lightning_snapshot.ensemble.guard import Guard
 
 _ABSENT: Any = object()
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def _own_copy(value: Any) -> Any:
-    return map_tensors(lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.clone(), value)
+    return map_tensors(lambda tensor: tensor if isinstance(tensor, nn.Parameter | Guard) else tensor.clone(), value)
 
 
 def _contents(value: Any) -> list[Any]:
@@ -65,12 +66,17 @@ class Scratch:
             return [(holder, key) for holder, key in pairs if (id(holder), key) not in ignored]
 
         before = {
-            (id(holder), key): _Before(holder[key]) for module in self._modules.values() for holder, key in attributes(module)
+            (id(holder), key): _Before(holder[key])
+            for module in self._modules.values()
+            for holder, key in attributes(module)
         }
 
         def take_over() -> None:
             for name, module in self._modules.items():
-                pairs = [(holder, key, before.get((id(holder), key)) or _Before(_ABSENT)) for holder, key in attributes(module)]
+                pairs = [
+                    (holder, key, before.get((id(holder), key)) or _Before(_ABSENT))
+                    for holder, key in attributes(module)
+                ]
                 changed = [(holder, key, was) for holder, key, was in pairs if was.differs_from(holder[key])]
                 # A counter may stay shared, unless it describes a tensor beside it.
                 if any(tensors_in(holder[key]) for holder, key, _ in changed):

@@ -132,5 +132,7 @@ def _diagnose(error: Exception, file: IO[bytes]) -> str:
             f"holds objects of {', '.join(sorted(classes))}, and loading those could run code. If you trust the file, "
             "load it inside `with torch.serialization.safe_globals([...those classes...]):`."
         )
-    reason = "" if isinstance(error, pickle.UnpicklingError) else f" ({str(error).partition(chr(10))[0] or repr(error)})"
+    reason = (
+        "" if isinstance(error, pickle.UnpicklingError) else f" ({str(error).partition(chr(10))[0] or repr(error)})"
+    )
     return f"is damaged, or is not a torch or safetensors file{reason}. Restore it from a copy, or leave it out."

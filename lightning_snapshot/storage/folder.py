@@ -121,7 +121,7 @@ class Series:
             for snapshot in every[: -len(kept)]:
                 files.remove(snapshot.path)
 
-        header = {"format": FORMAT, "run": self.run, self.label: number, "step": step}
+        header = {"format": FORMAT, "run": self.run, self.label: number, "step": step, "serial": self._serial}
         header["follows"] = [_name(snapshot) for snapshot in kept[:-1]]
         self.writer.write(every[-1].path, {**contents, HEADER: header | contents.get(HEADER, {})}, take_note)
 

@@ -147,6 +147,8 @@ def _without_an_average(contents: State) -> Holdings:
         advice = 'it lists tensors without names; load the "-EMA.ckpt" file beside it with which="raw"'
         return Holdings("NeMo checkpoint", advice, raw)
     if any("shadow_params" in state for _, state in _mappings(contents)):
-        advice = "it lists tensors without names; apply it with that library's `copy_to` and save the model's state dict"
+        advice = (
+            "it lists tensors without names; apply it with that library's `copy_to` and save the model's state dict"
+        )
         return Holdings("torch_ema state", advice, advice if "shadow_params" in contents else raw)
     return Holdings("plain weights", _NO_AVERAGE, raw)

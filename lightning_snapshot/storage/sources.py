@@ -40,7 +40,9 @@ def resolve(snapshots: Sources, last: int | None = None) -> list[Source]:
     elif isinstance(snapshots, Iterable) and not isinstance(snapshots, Mapping | set | frozenset):
         sources = list(snapshots)
     else:
-        raise invalid("snapshots", type(snapshots), "a callback's `.snapshots`, a folder, or a list of files or state dicts")
+        raise invalid(
+            "snapshots", type(snapshots), "a callback's `.snapshots`, a folder, or a list of files or state dicts"
+        )
     if not sources:
         raise ValueError("`snapshots` is empty. Read a callback's `.snapshots` after `fit`, once a cycle has finished.")
     last = optional_count("last", last) or len(sources)

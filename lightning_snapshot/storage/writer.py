@@ -59,7 +59,11 @@ class Writer:
         staged: dict[Hashable, Tensor] = {}
 
         def stage(tensor: Tensor) -> Tensor:
-            if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
+            if (
+                type(tensor) not in (Tensor, torch.nn.Parameter)
+                or tensor.layout != torch.strided
+                or tensor.is_quantized
+            ):
                 return copy.deepcopy(tensor).cpu()
             key = identity(tensor)
             if key not in staged:

@@ -25,7 +25,9 @@ class RecordingCallback(LeadingCallback, ABC):
 
     def __init__(self, dirpath: files.PathLike | None, *, default_folder: str, label: str) -> None:
         super().__init__()
-        if dirpath is not None and not (isinstance(dirpath, str) and dirpath.strip() or hasattr(dirpath, "__fspath__")):
+        if dirpath is not None and not (
+            (isinstance(dirpath, str) and dirpath.strip()) or hasattr(dirpath, "__fspath__")
+        ):
             raise arguments.invalid("dirpath", dirpath, "a path, a URL or None")
         self.dirpath = None if dirpath is None else files.locate(dirpath)
         self._default_folder, self._label = default_folder, label
@@ -36,18 +38,17 @@ class RecordingCallback(LeadingCallback, ABC):
 
     @abstractmethod
     def _is_new_run(self, trainer: Trainer) -> bool:
-        """Whether this `fit`, which has no checkpoint to resume, starts over instead of going on from the last."""
+        """Whether a `fit` with no checkpoint starts over, instead of going on from the last one."""
 
     def _open_series(self, trainer: Trainer, *, may_lack_files: bool = False) -> Series:
         """Start a run or go on with one. The first rank looks at the folder, and every rank learns the outcome."""
         outcome: Any = None
+        folder, parent = self.dirpath, trainer.log_dir or trainer.default_root_dir  # Every rank must ask.
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            parent = str(self._handback.folder())  # A trial must not take the real run's folder.
-        else:
-            parent = trainer.log_dir or trainer.default_root_dir  # Every rank must ask.
+            folder, parent = None, str(self._handback.folder())  # A trial must not take the real run's folder.
         if trainer.is_global_zero:
             try:
-                outcome = self._opened(trainer, parent, may_lack_files).state()
+                outcome = self._opened(trainer, folder, parent, may_lack_files).state()
             except OSError as error:
                 outcome = error
         outcome = trainer.strategy.broadcast(outcome)
@@ -56,8 +57,8 @@ class RecordingCallback(LeadingCallback, ABC):
         self._series = Series.from_state(outcome)
         return self._series
 
-    def _opened(self, trainer: Trainer, parent: str, may_lack_files: bool) -> Series:
-        series, folder = self._series, None if trainer.fast_dev_run else self.dirpath  # type: ignore[attr-defined]
+    def _opened(self, trainer: Trainer, folder: str | None, parent: str, may_lack_files: bool) -> Series:
+        series = self._series
         if series is None:
             series = Series.new(folder or claim_folder(parent, self._default_folder), self._label)
         elif folder is None and trainer.ckpt_path and not files.exists(series.folder):

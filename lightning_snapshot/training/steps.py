@@ -146,7 +146,7 @@ class Clock:
         """The number of steps done."""
         if not self.manual:
             return trainer.global_step
-        batches: int = trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        batches: int = trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
         total = self.total
         if not total:
             return batches

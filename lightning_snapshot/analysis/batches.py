@@ -1,0 +1,72 @@
+"""Taking a user's batches apart, and borrowing a user's model."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from lightning_snapshot.base.names import renamed_like
+from lightning_snapshot.ensemble.inputs import Inputs
+
+Unpack = Callable[[Any], tuple[Any, Any]]
+_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+def unpack_batch(batch: Any) -> tuple[Any, Any]:
+    """The inputs and labels of ``(x, y)``, of a dict with one of the usual keys for labels, or of a lone ``x``."""
+    if isinstance(batch, Tensor):
+        return batch, None
+    if isinstance(batch, tuple | list) and len(batch) in (1, 2):
+        return batch[0], batch[1] if len(batch) == 2 else None
+    if isinstance(batch, Mapping) and len(keys := [key for key in _LABEL_KEYS if key in batch]) == 1:
+        inputs = {key: value for key, value in batch.items() if key != keys[0]}
+        return next(iter(inputs.values())) if len(inputs) == 1 else inputs, batch[keys[0]]
+    raise ValueError(
+        f"It is not clear which part of this {type(batch).__name__} batch is the input and which the labels. "
+        "Give `unpack=lambda batch: (inputs, labels)`, with a tensor, a tuple or a dict of arguments as inputs."
+    )
+
+
+def batches(
+    dataloader: Iterable[Any], unpack: Unpack | None, device: torch.device, title: str | None
+) -> Iterator[tuple[Inputs, Any]]:
+    """Each batch's arguments for `forward`, on `device`, and its labels. A `title` turns on a progress bar."""
+    is_empty = True
+    for batch in tqdm(dataloader, desc=title, total=length_of(dataloader), disable=title is None, leave=False):
+        is_empty = False
+        inputs, labels = (unpack or unpack_batch)(batch)
+        inputs = move_data_to_device(inputs, device)
+        if isinstance(inputs, Mapping):
+            yield Inputs((), dict(inputs)), labels
+        else:
+            yield Inputs(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}), labels
+    if is_empty:
+        raise ValueError("The dataloader gave no batches.")
+
+
+def length_of(dataloader: Iterable[Any]) -> int | None:
+    """The number of batches, if it is known."""
+    try:
+        return len(dataloader) if isinstance(dataloader, Sized) else None
+    except TypeError:  # A DataLoader over a stream.
+        return None
+
+
+def load_into(model: nn.Module, state: Mapping[str, Any], *, strict: bool = True) -> None:
+    """`load_state_dict`, whatever wrappers either side has."""
+    model.load_state_dict(renamed_like(state, model.state_dict()), strict=strict)
+
+
+@contextmanager
+def restoring_weights(model: nn.Module) -> Iterator[None]:
+    """A block after which the model has its present weights again."""
+    before = copy.deepcopy(model.state_dict())
+    try:
+        yield
+    finally:
+        model.load_state_dict(before)

@@ -1,0 +1,77 @@
+"""Averaging snapshots' weights instead of their predictions."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_snapshot.analysis.batches import Unpack, batches
+from lightning_snapshot.base.arguments import shares
+from lightning_snapshot.base.mixing import mix
+from lightning_snapshot.storage.sources import Sources, load, resolve
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def soup(snapshots: Sources, weights: Sequence[float] | None = None) -> dict[str, Any]:
+    """A state dict with the mean of the snapshots' weights. Integer tensors are the newest snapshot's.
+
+    A model with BatchNorm needs `recalibrate_batchnorm` afterwards.
+
+    >>> soup([{"w": torch.tensor(1.0)}, {"w": torch.tensor(5.0)}], weights=[3, 1])
+    {'w': tensor(2.)}
+    """
+    sources = resolve(snapshots)
+    used = [(index, share) for index, share in enumerate(shares(weights, len(sources))) if share]
+    newest = used.pop()[0]
+    others = ((*load(sources[index], index)[:2], share) for index, share in used)
+    return mix(load(sources[newest], newest).state, others)
+
+
+@torch.no_grad()
+def recalibrate_batchnorm(model: nn.Module, dataloader: Iterable[Any], *, unpack: Unpack | None = None) -> None:
+    """Replace, in place, the BatchNorm statistics with fresh ones from one pass over the data.
+
+    Unlike torch's `update_bn`, dropout is off, as it will be in use, and batches count by their size.
+    If the pass fails, the old statistics stay. So do those of a layer that it does not reach.
+
+    Args:
+        model: The model. Its mode is left as it was.
+        dataloader: Training data.
+        unpack: Gives a batch's ``(inputs, labels)``, if its layout is unusual.
+    """
+    norms = [module for module in model.modules() if isinstance(module, _NORMS) and module.running_mean is not None]
+    if not norms:
+        return
+    modes = {module: module.training for module in model.modules()}
+    before = {norm: (norm.momentum, copy.deepcopy(norm.state_dict())) for norm in norms}
+    seen: dict[nn.Module, int] = dict.fromkeys(norms, 0)
+
+    def weigh_batch(norm: Any, inputs: tuple[Tensor, ...]) -> None:
+        if not seen[norm]:
+            norm.reset_running_stats()
+        size = inputs[0].numel() // inputs[0].shape[1]
+        norm.training = size > 1  # One value has no variance.
+        seen[norm] += size * norm.training
+        norm.momentum = size / max(seen[norm], 1)
+
+    hooks = [norm.register_forward_pre_hook(weigh_batch) for norm in norms]
+    try:
+        for module in modes:
+            module.training = False
+        for inputs, _ in batches(dataloader, unpack, next(norms[0].buffers()).device, None):
+            model(*inputs.args, **inputs.kwargs)
+    except BaseException:
+        seen.update(dict.fromkeys(norms, 0))
+        raise
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for module, training in modes.items():
+            module.training = training
+        for norm, (momentum, state) in before.items():
+            norm.momentum = momentum
+            if not seen[norm]:
+                norm.load_state_dict(state)

@@ -1,0 +1,95 @@
+"""Validating a range of post-hoc EMA widths."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import lightning.pytorch as pl
+import pytorch_lightning
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from lightning_snapshot.analysis import plots
+from lightning_snapshot.analysis.batches import load_into, restoring_weights
+from lightning_snapshot.analysis.table import Table
+from lightning_snapshot.base.arguments import choice, invalid
+from lightning_snapshot.ema.reconstruct import profile_error, reconstruct_ema
+from lightning_snapshot.storage.files import PathLike
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Sweep(Table):
+    """The result of `sweep_ema`. It shows as a table.
+
+    Attributes:
+        rows: For each width, what the module logged.
+        profile_errors: For each width, how well its weighting of the steps could be matched.
+    """
+
+    def __init__(self, rows: Mapping[float, Mapping[str, float]], profile_errors: Mapping[float, float]) -> None:
+        self.rows, self.profile_errors = rows, profile_errors
+        self._logged = list(next(iter(rows.values())))
+
+    def best(self, metric: str, mode: Literal["min", "max"] = "min") -> float:
+        """The width with the best `metric`."""
+        choice("metric", metric, self._logged)
+        sign = 1 if choice("mode", mode, ("min", "max")) == "min" else -1
+        scores = {width: sign * row[metric] for width, row in self.rows.items()}
+        return min(scores, key=lambda width: (scores[width] != scores[width], scores[width]))  # NaN comes last.
+
+    def plot(self, *metrics: str) -> "Figure":
+        """Draw the named metrics, by default all, against the width."""
+        names = [choice("metric", metric, self._logged) for metric in metrics] or self._logged
+        figure, panels = plots.panels(len(names))
+        for axes, name in zip(panels, names, strict=True):
+            axes.plot(list(self.rows), [row[name] for row in self.rows.values()], "o-")
+            axes.set_xlabel("sigma_rel")
+            axes.set_ylabel(name, parse_math=False)
+        return figure
+
+    def _cells(self) -> list[list[str]]:
+        lines = [
+            [f"{width:g}", *(f"{row[name]:#.5g}" for name in self._logged), f"{self.profile_errors[width]:.1e}"]
+            for width, row in self.rows.items()
+        ]
+        return [["sigma_rel", *self._logged, "profile error"], *lines]
+
+
+def sweep_ema(
+    model: pl.LightningModule,
+    dirpath: PathLike,
+    dataloaders: Any = None,
+    *,
+    datamodule: pl.LightningDataModule | None = None,
+    sigma_rels: Iterable[float] = (0.03, 0.05, 0.075, 0.10, 0.125, 0.15, 0.20, 0.25),
+    step: int | None = None,
+    trainer: pl.Trainer | None = None,
+) -> Sweep:
+    """Run the model's own validation on the average of each width. The model's weights are left as they were.
+
+    Every width sees the same random numbers, so a noisy loss such as a diffusion model's still gives a smooth curve.
+
+    Args:
+        model: The module.
+        dirpath: The folder of a `PostHocEMACallback`.
+        dataloaders: As for `Trainer.validate`.
+        datamodule: Likewise.
+        sigma_rels: The widths.
+        step: As for `reconstruct_ema`.
+        trainer: The Trainer to validate with; by default one on one device that writes nothing.
+    """
+    errors = {float(width): profile_error(dirpath, sigma_rel=width, step=step) for width in sorted(sigma_rels)}
+    if not errors:
+        raise invalid("sigma_rels", sigma_rels, "at least one width")
+    namespace: Any = pytorch_lightning if isinstance(model, pytorch_lightning.LightningModule) else pl
+    trainer = trainer or namespace.Trainer(devices=1, logger=False, enable_checkpointing=False)
+    rows = {}
+    with restoring_weights(model):
+        for width in errors:
+            load_into(model, reconstruct_ema(dirpath, sigma_rel=width, step=step))
+            with isolate_rng():
+                results = trainer.validate(model, dataloaders, verbose=False, datamodule=datamodule)
+            rows[width] = {name: value for result in results for name, value in result.items()}
+            if not rows[width]:
+                raise ValueError("The model's validation logged nothing to compare. Call `self.log` in its step.")
+    return Sweep(rows, errors)

@@ -1,0 +1,73 @@
+"""``lightning-snapshot inspect``."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lightning_snapshot.base.names import listed
+from lightning_snapshot.base.structure import tensors_in
+from lightning_snapshot.base.tensors import identity
+from lightning_snapshot.storage import files
+from lightning_snapshot.storage.formats import average_states
+from lightning_snapshot.storage.importers import holdings
+from lightning_snapshot.storage.snapshot import header_of
+
+_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".pth.tar")
+
+
+def inspect(path: str) -> None:
+    """Print what a file, or each weight file in a folder, holds. Raises if any is damaged or missing."""
+    location = files.locate(path)
+    if not files.is_folder(location):
+        _show(location, _describe(files.read(location), location))
+        return
+    names = sorted(name for name in files.names_in(location) if name.endswith(_SUFFIXES))
+    if not names:
+        raise FileNotFoundError(f"{location} holds no checkpoints or snapshots. Give the folder that they are in.")
+    faulty, lineage = [], (0, set[str]())
+    for name in names:
+        try:
+            contents = files.read(f"{location}/{name}")
+            _show(name, _describe(contents, name))
+        except (OSError, ValueError) as error:
+            faulty.append(name)
+            _show(name, iter([f"error: {error}"]))
+        else:
+            header = header_of(contents, name)
+            lineage = max(lineage, (header.get("serial", 0), {name, *header.get("follows", ())}), key=lambda x: x[0])
+    if lineage[1]:
+        _show("The folder reads as", (name + " (missing)" * (name not in names) for name in sorted(lineage[1])))
+    if faulty := faulty + sorted(lineage[1] - set(names)):
+        raise ValueError(f"These files are unreadable or missing: {listed(faulty)}.")
+    print(f"All {len(names)} files are whole.")
+
+
+def _show(title: str, lines: Iterator[str]) -> None:
+    for line in (title, *(f"  {line}" for line in lines)):
+        print(line if line.isprintable() else ascii(line))  # Text from a file must not drive the terminal.
+
+
+def _summary(state: Mapping[str, Any]) -> str:
+    tensors = {identity(tensor): tensor for tensor in tensors_in(state).values()}.values()
+    dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})
+    size = f"{len(tensors)} tensors, {sum(tensor.numel() for tensor in tensors):,} values"
+    return f"{size} ({listed(dtypes)}): {listed(state, 2)}"
+
+
+def _describe(contents: Mapping[str, Any], path: str) -> Iterator[str]:
+    header, found = header_of(contents, path), holdings(contents, path)
+    facts = {
+        "run": header.get("run"),
+        "cycle": header.get("cycle"),
+        "step": header.get("step", contents.get("global_step")),
+    }
+    yield ", ".join([found.kind, *(f"{name} {value}" for name, value in facts.items() if value is not None), "whole"])
+    if "sigma_rels" in header:
+        yield f"averages of sigma_rel {listed(header['sigma_rels'])}: {_summary(contents['averages'][0])}"
+        return
+    for name, weights in (("average", found.ema), ("raw", found.raw)):
+        yield f"{name}: {'none' if isinstance(weights, str) else _summary(weights)}"
+    for key, state in average_states(contents).items():
+        yield f"{key}: {state['tally']['updates']} updates"
+    for title, key in (("frozen, left out", "frozen"), ("hyper-parameters left out", "omitted_hyper_parameters")):
+        if header.get(key):
+            yield f"{title}: {listed(header[key])}"

@@ -1,0 +1,119 @@
+"""`PostHocEMACallback`: recording what is needed to choose the average's length after training."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_snapshot.base import arguments
+from lightning_snapshot.base.tensors import same
+from lightning_snapshot.ema.callback import EMACallback
+from lightning_snapshot.ema.decay import PowerFunction
+from lightning_snapshot.storage.files import PathLike
+from lightning_snapshot.storage.formats import HEADER
+from lightning_snapshot.storage.snapshot import plain_state_dict
+from lightning_snapshot.training.callback import callbacks_of
+from lightning_snapshot.training.recording import RecordingCallback
+
+
+class PostHocEMACallback(RecordingCallback):
+    """Saves a few power-function averages at intervals, from which `reconstruct_ema` makes any other.
+
+    It adds one ``EMACallback(use="raw")`` for each width to the Trainer, so it never changes what is
+    scored or shipped. The arguments not listed here are that class's.
+
+    Args:
+        sigma_rels: The widths to track, as shares of the run.
+        save_every_n_steps: The interval between files. One more is written when training ends.
+        dirpath: A folder or fsspec URL; by default a new ``posthoc`` folder in the Trainer's log directory.
+    """
+
+    def __init__(
+        self,
+        sigma_rels: Sequence[float] = (0.05, 0.10),
+        *,
+        save_every_n_steps: int,
+        dirpath: PathLike | None = None,
+        every_n_steps: int = 1,
+        exclude: str | Sequence[str] = (),
+        device: str | torch.device | None = None,
+        optimizer_idx: int | None = None,
+        shard: bool = False,
+    ) -> None:
+        super().__init__(dirpath, default_folder="posthoc", label="save")
+        if not isinstance(sigma_rels, Sequence) or not sigma_rels or len(set(sigma_rels)) < len(sigma_rels):
+            raise arguments.invalid("sigma_rels", sigma_rels, "a list of different widths, such as (0.05, 0.10)")
+        self.save_every_n_steps = arguments.count("save_every_n_steps", save_every_n_steps)
+        schedules = list(map(PowerFunction, sigma_rels))
+        self.sigma_rels = [schedule.sigma_rel for schedule in schedules]
+        self._averages = [
+            EMACallback(
+                schedule,
+                use="raw",
+                name=f"posthoc-{schedule.sigma_rel}",
+                every_n_steps=every_n_steps,
+                exclude=exclude,
+                device=device,
+                optimizer_idx=optimizer_idx,
+                shard=shard,
+            )
+            for schedule in schedules
+        ]
+
+    @property
+    def folder(self) -> str | None:
+        """Where the files are, for `reconstruct_ema`; ``None`` before training."""
+        series = self._current()
+        return series.folder if series else None
+
+    @property
+    def state_key(self) -> str:
+        return "PostHocEMACallback"
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        present = callbacks_of(trainer)
+        vars(trainer)["callbacks"] = [*present, *(average for average in self._averages if average not in present)]
+        super().setup(trainer, pl_module, stage)
+        for callback in callbacks_of(trainer):  # Those that are set up already have yet to meet the new ones.
+            if isinstance(callback, EMACallback):
+                callback.setup(trainer, pl_module, stage)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._progress = self._progress or {"sigma_rels": self.sigma_rels, "saves": 0, "step": 0}
+        if self._progress["sigma_rels"] != self.sigma_rels:
+            raise arguments.invalid(
+                "sigma_rels", self.sigma_rels, f"{self._progress['sigma_rels']}, as before the resume"
+            )
+        self._open_series(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self._save_if_due(trainer, self.save_every_n_steps)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save_if_due(trainer, 1)
+        super().on_train_end(trainer, pl_module)
+
+    def _is_new_run(self, trainer: Trainer) -> bool:
+        return self._averages[0].num_averaged_steps == 0
+
+    def _save_if_due(self, trainer: Trainer, interval: int) -> None:
+        assert self._series
+        self._series.writer.check()
+        average, progress = self._averages[0], self._progress
+        # A file is labelled with the step of the last update, which is where its profiles end.
+        step = average.num_averaged_steps // average.every_n_steps * average.every_n_steps
+        if step // interval > progress["step"] // interval:
+            states = _sharing([plain_state_dict(average.averaged_state_dict()) for average in self._averages])
+            contents = {"averages": states, HEADER: {"sigma_rels": self.sigma_rels}}
+            progress.update(saves=progress["saves"] + 1, step=step)
+            self._series.add(progress["saves"], step, contents if trainer.is_global_zero else None)
+
+
+def _sharing(states: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """`states` with one copy of each tensor that they have in common, such as a frozen one."""
+    for state in states[1:]:
+        state.update({k: v for k, v in states[0].items() if isinstance(v, Tensor) and same(state[k], v)})
+    return states

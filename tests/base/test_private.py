@@ -1,0 +1,58 @@
+"""These fail when torch or Lightning changes a private name. FSDP1's are in use in `tests/training/ranks.py`."""
+
+import lightning as L
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+
+from lightning_snapshot.base import private
+from tests.support import Net, On, trainer
+
+
+def test_a_modules_dicts_are_where_it_looks():
+    module = nn.Sequential(nn.BatchNorm1d(1))
+    norm, value = module[0], torch.ones(1)
+    private.own_parameters(norm)["weight"] = private.own_buffers(norm)["running_var"] = value
+    norm.register_buffer("cache", value, persistent=False)
+    assert norm.weight is norm.running_var is value
+    assert private.own_children(module) == {"0": norm}
+    assert (private.is_persistent(norm, "running_var"), private.is_persistent(norm, "cache")) == (True, False)
+
+
+def test_a_call_can_be_overridden_and_still_made_with_its_hooks():
+    module = nn.Identity()
+    module.register_forward_pre_hook(hook := lambda _, inputs: inputs[0] + 1)
+    call = private.call_with_hooks(module)
+    setattr(module, private.CALL_OVERRIDE, lambda x: 10 * call(x))
+    assert (module(1), private.forward_pre_hooks(module)) == (20, [hook])
+
+
+def test_conversions_go_through_apply():
+    class Watching(nn.Module):
+        def _apply(self, fn, recurse=True):
+            self.result = fn(torch.ones(1)).dtype
+
+    assert nn.Sequential(Watching()).half()[0].result == torch.float16
+
+
+def test_the_spectral_norm_parametrization_is_recognised():
+    assert sum(map(private.is_spectral_norm, nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)).modules())) == 1
+
+
+def test_a_lightning_modules_attributes():
+    class Configured(L.LightningModule):
+        def __init__(self, config):
+            super().__init__()
+            self.save_hyperparameters(config)
+
+    module, fit = Configured({"a": 1}), trainer()
+    vars(module).update({private.TRAINER: fit, private.DEVICE: torch.device("meta"), private.DTYPE: torch.half})
+    assert (module.trainer, module.device.type, module.dtype) == (fit, "meta", torch.half)
+    assert private.hparams_name(module) == "config"
+
+
+def test_the_loggers_step():
+    steps = []
+    note = On(train_batch_end=lambda fit, _: steps.append(private.due_logger_step(fit)))
+    trainer(note, max_epochs=1, logger=CSVLogger("."), log_every_n_steps=2).fit(Net())
+    assert steps == [None, 1, None, 3]

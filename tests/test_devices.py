@@ -1,0 +1,155 @@
+"""The same lines on each device. The CPU cases run everywhere, and the others with `make gpu`."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+from lightning_snapshot import EMACallback, SnapshotEnsembleCallback, SnapshotEnsembleModule
+from tests.support import (
+    Net,
+    On,
+    Trace,
+    assert_near,
+    assert_same,
+    average_of,
+    batch_of,
+    loader,
+    mean_of,
+    members_of,
+    one_by_one,
+    trainer,
+    warm,
+)
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+X = batch_of(1)[0]
+
+
+def wide():
+    return nn.Sequential(nn.Linear(4, 2000), nn.Linear(2000, 2000), nn.Linear(2000, 2000), nn.Linear(2000, 3))
+
+
+WIDE_BYTES = 4 * 2 * 2000 * 2000
+
+
+def shadow_devices(ema):
+    return {entry.shadow.device.type for entry in ema._average.weights.shadow.entries}
+
+
+@pytest.mark.parametrize("first", ["cpu", CUDA])
+@pytest.mark.parametrize("second", ["cpu", CUDA])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_the_shadow_is_placed_anew_after_a_resume(first, second, device):
+    trace, ema, places = Trace(), EMACallback(0.5, device=device), set()
+    trainer(EMACallback(0.5), trace, ModelCheckpoint(".", "first"), accelerator=first, max_epochs=1).fit(Net())
+    look = On(train_batch_end=lambda *_: places.update(shadow_devices(ema)))
+    trainer(ema, trace, look, accelerator=second, max_epochs=2).fit(
+        Net(), val_dataloaders=loader(1), ckpt_path="first.ckpt"
+    )
+    assert places == {device or second}
+    states = [{key: value.cpu() for key, value in state.items()} for state in trace.states]
+    assert_near(ema.averaged_state_dict(), average_of(states, warm(0.5)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_mixed_precision_averages_the_steps_that_were_applied(precision):
+    trace, ema, cycles = Trace(), EMACallback(0.5, buffers="copy"), SnapshotEnsembleCallback(2)
+    trainer(ema, cycles, trace, accelerator="cuda", precision=precision, max_epochs=4).fit(
+        Net(), val_dataloaders=loader(1)
+    )
+    weights = [state["net.0.weight"] for state in trace.states]
+    applied = [
+        {"w": now} for before, now in zip([-weights[0], *weights], weights, strict=False) if not now.equal(before)
+    ]
+    assert_near(ema.averaged_state_dict()["net.0.weight"], average_of(applied, warm(0.5))["w"])
+    assert_same(cycles.snapshots[-1].state_dict(), trace.states[-1])
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_training_and_a_compiled_ensemble():
+    model, ema, trace = Net(), EMACallback(0.5), Trace()
+    trainer(ema, trace, accelerator="cuda", max_epochs=2).fit(torch.compile(model), val_dataloaders=loader(1))
+    assert_near(model.scored[-1], average_of(trace.states, warm(0.5)))
+    ensemble = SnapshotEnsembleModule(Net(), trace.states[-3:]).cuda()
+    assert_near(torch.compile(ensemble, fullgraph=True)(X.cuda()), ensemble(X.cuda()), 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_step_does_not_wait_for_the_device():
+    class Resident(Net):
+        def training_step(self, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("error" if batch_idx in (1, 2) else "default")
+            return self(batch[0]).square().mean()
+
+    ema, relax = EMACallback(), On(train_batch_end=lambda *_: torch.cuda.set_sync_debug_mode("default"))
+    try:
+        trainer(ema, SnapshotEnsembleCallback(1), relax, accelerator="cuda", max_epochs=1).fit(Resident())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert ema.num_updates == 4
+
+
+def peak_bytes(device, action):
+    """The most that `action` has allocated at one time."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        action()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        action()
+    events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(torch.tensor([0] + [event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).cumsum(0))
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize(("precision", "swap_share"), [("32-true", 0.1), ("bf16-true", 0.6)])
+def test_updates_swaps_and_saves_make_no_second_copy(precision, swap_share):
+    ema, peaks = EMACallback(), {}
+
+    def swap():
+        with ema.averaged_weights():
+            pass
+
+    def measure(fit, _):
+        peaks["update"] = peak_bytes("cpu", lambda: ema._average.weights.shadow.update(0.9))
+        peaks["swap"] = peak_bytes("cpu", swap)
+        peaks["save"] = peak_bytes("cpu", lambda: fit.save_checkpoint("full.ckpt"))
+        peaks["copy"] = peak_bytes("cpu", ema.averaged_state_dict)
+
+    trainer(ema, On(train_batch_end=measure), max_steps=1, precision=precision).fit(Net(wide, lr=1e-4))
+    assert peaks["update"] < 0.1 * WIDE_BYTES
+    assert max(peaks["swap"], peaks["save"]) < swap_share * WIDE_BYTES < peaks["copy"]
+
+
+@pytest.mark.gpu
+def test_a_shadow_on_the_host_takes_no_device_memory():
+    def allocated(*callbacks):
+        seen, before = [], torch.cuda.memory_allocated()
+        look = On(train_batch_end=lambda *_: seen.append(torch.cuda.memory_allocated() - before))
+        trainer(look, *callbacks, accelerator="cuda", max_steps=2).fit(Net(wide, lr=1e-4))
+        return seen[-1]
+
+    allocated()  # cuBLAS keeps the workspace that it takes on first use.
+    assert allocated(EMACallback(device="cpu")) < allocated() + 0.1 * WIDE_BYTES < allocated(EMACallback())
+
+
+@pytest.mark.gpu
+def test_offloading_peaks_at_about_one_member():
+    ensemble, x = SnapshotEnsembleModule(wide(), members_of(wide(), 5, 0.01), offload=True).cuda(), X.cuda()
+    ensemble(x)
+    assert 0.9 * WIDE_BYTES < peak_bytes("cuda", lambda: ensemble(x)) < 1.6 * WIDE_BYTES
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("placement", ["offload", "devices"])
+def test_members_on_several_devices_give_the_same_outputs(device, placement):
+    states = members_of(Net())
+    options = {"offload": True} if placement == "offload" else {"devices": [f"{device}:0", "cpu"]}
+    (output,) = trainer(accelerator=device).predict(SnapshotEnsembleModule(Net(), states, **options), loader(1))
+    assert_near(output, mean_of(one_by_one(Net, states, lambda model: model(loader(1).dataset.tensors[0]))), 1e-4)
