@@ -75,7 +75,8 @@ def hparams_name(module: nn.Module) -> str | None:
 def fsdp1_reshard(unit: Any) -> None:
     """Drop the gathered copy that an FSDP1 unit keeps after a forward. No public call does."""
     handle = unit._handle
-    if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+    has_run = handle and hasattr(handle.flat_param, "_full_param_padded")
+    if has_run and not handle.needs_unshard():
         handle.reshard(True)
 
 

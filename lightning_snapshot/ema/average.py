@@ -36,6 +36,7 @@ class Average:
         weights: ``None`` until the average starts, a `Swap` while it follows training, else `Resting`.
         peers: Every average of this model, this one included. The model holds at most one of them.
         awaits_model: Whether `weights` were loaded by hand, and have yet to be paired with a model's.
+        remainder: While there is no model, its state dict with ``None`` for each averaged tensor.
     """
 
     def __init__(self, selection: Selection, device: torch.device | None, shard: bool) -> None:
@@ -44,6 +45,9 @@ class Average:
         self._strategy: Any = None
         self._layout: Layout | None = None
         self.peers = [self]
+        self.remainder: dict[str, Any] | None = None
+        self._open_blocks = 0
+        self._scoring: Undo = nothing_to_undo
         self.reset()
 
     def reset(self, tally: Tally | None = None, weights: Resting | None = None) -> None:
@@ -56,6 +60,17 @@ class Average:
         """Follow this model from now on."""
         self.model, self._strategy, self._layout = model, strategy, None
 
+    def adopt(self, model: nn.Module | None, strategy: Any = None) -> None:
+        """Take `model` for the averaged one, if there is none yet and its names fit."""
+        if self.model is None and model is not None:
+            self.attach(model, strategy)
+            if self.weights and not self.sets()["ema"].weights_in(self.layout):
+                self.attach(None)
+
+    def decides_for(self, model: nn.Module) -> bool:
+        """Whether this is the average that chooses which weights of `model` are scored and shipped."""
+        return self is self.peers[0] and self.model is model
+
     @property
     def layout(self) -> Layout:
         """The model and its sharding."""
@@ -67,23 +82,28 @@ class Average:
     # Training
 
     def start(self) -> None:
-        """Follow training: from the resting average if the model's weights belong to it, else from those weights."""
-        self.return_to_raw()
+        """Follow training: from the resting average if there is one, else from the model's weights."""
         stored = self.weights.sets["ema"] if isinstance(self.weights, Resting) else WeightSet()
         self._layout = Layout(self.layout.model, self._strategy, shard=self._shard)
         self.weights = Swap(Shadow(self._layout, self.selection, self._device, stored.values_for))
 
-    def return_to_raw(self) -> None:
+    def return_to_raw(self, *, whatever_it_holds: bool = False) -> None:
         """Put the raw weights back to train on. If the user has loaded others, those stand and the average restarts."""
         if not isinstance(self.weights, Resting):
             return
-        found = self.found()
-        if found:
+        if whatever_it_holds:
+            self.weights.put(self.layout, "raw")
+        elif found := self.found():
             self.weights.accept_changed_buffers(self.layout, found)
             self.weights.put(self.layout, "raw")
         else:
             rank_zero_info("The model has been given other weights, so its moving average restarts from them.")
             self.reset()
+
+    def adopt_rank_zero_buffers(self) -> None:
+        """During training, make every rank's averaged buffers the ones that get saved. Collective."""
+        if isinstance(self.weights, Swap):
+            self.weights.shadow.adopt_rank_zero_buffers()
 
     def rest(self) -> None:
         """Stop following training, and keep both sets on the host. This needs no other rank."""
@@ -118,6 +138,30 @@ class Average:
         if isinstance(self.weights, Resting) and (self.found() != self.weights.holds or self.weights.holds == use):
             return nothing_to_undo
         return self.hold(use)
+
+    @contextmanager
+    def chosen(self, which: Which) -> Iterator[None]:
+        """A block in which the model holds the set `which`, even for a Trainer that scores it."""
+        with until_undone(self.hold(which)):
+            self._open_blocks += 1
+            try:
+                yield
+            finally:
+                self._open_blocks -= 1
+
+    def start_scoring(self, use: Which, then: Undo) -> None:
+        """Hold the set `use` until `stop_scoring`, which also calls `then`. Collective."""
+        is_held_already = use == "raw" and isinstance(self.weights, Swap)
+        if self.tally.updates and not is_held_already and not any(peer._open_blocks for peer in self.peers):
+            self.adopt_rank_zero_buffers()
+            undo = self.hold_for_scoring(use)
+            self._scoring = lambda: (undo(), then())
+
+    def stop_scoring(self, *, alone: bool = False) -> None:
+        """End `start_scoring`. A rank that is `alone`, as after an exception, cannot make a sharded swap."""
+        undo, self._scoring = self._scoring, nothing_to_undo
+        if not (alone and self._layout and self._layout.is_sharded):
+            undo()
 
     def leave_in_model(self) -> None:
         """Give the model the average for good, if it still holds the raw weights."""

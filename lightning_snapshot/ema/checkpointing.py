@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_snapshot.ema.average import Average, until_undone
-from lightning_snapshot.ema.restore import Checkpoint, shallow_copy
+from lightning_snapshot.ema.average import Average, nothing_to_undo, until_undone
+from lightning_snapshot.ema.restore import Checkpoint, Restoration, shallow_copy
 from lightning_snapshot.ema.swap import Which
 from lightning_snapshot.storage.formats import FORMAT, HEADER
 from lightning_snapshot.training.intercept import intercept
@@ -19,38 +19,48 @@ class Checkpointing:
     `on_save_checkpoint` reads its own weights. So the model holds the scored weights for the whole save.
 
     Attributes:
-        saving: Whether a checkpoint is being written.
+        is_saving: Whether a checkpoint is being written.
+        is_resuming: Whether this `fit` has loaded one.
     """
 
-    def __init__(self, trainer: Trainer, average: Average, use: Which, settle: Callable[[], None]) -> None:
-        self.trainer, self._average, self._use, self._settle = trainer, average, use, settle
-        self.saving = False
-        self._as_read: Checkpoint | None = None
+    def __init__(self, trainer: Trainer, average: Average, use: Which, key: str, settle: Callable[[], object]) -> None:
+        self.trainer, self._average, self._use, self._key, self._settle = trainer, average, use, key, settle
+        self.is_saving = self.is_resuming = False
+        self._as_read: Checkpoint | None = None  # As it was before the module's `on_load_checkpoint`.
         intercept(trainer, "save_checkpoint", self._save)
         intercept(trainer.strategy, "save_checkpoint", self._label)
         intercept(trainer.strategy, "load_checkpoint", self._load)
 
-    def take_as_read(self) -> Checkpoint | None:
-        """The checkpoint being loaded, as it was before the module's `on_load_checkpoint`."""
-        checkpoint, self._as_read = self._as_read, None
-        return checkpoint
+    def restore(self, model: LightningModule, checkpoint: Checkpoint) -> None:
+        """Take the average from a checkpoint that `model` has just loaded, and for `fit` put the raw weights in."""
+        average, is_fitting = self._average, self.trainer.state.fn == "fit"
+        as_read, self._as_read = self._as_read or checkpoint, None
+        if not is_fitting and self._key not in as_read["callbacks"]:
+            return
+        average.reset()
+        average.attach(model, self.trainer.strategy)
+        restoration = Restoration(average, model, as_read, checkpoint)
+        restoration.restore(self._key, holds="raw" if is_fitting else None)
+        checkpoint["callbacks"].pop(self._key, None)  # Or Lightning would copy it for `load_state_dict`.
+        self.is_resuming = is_fitting
+        if is_fitting and average is average.peers[-1]:  # The others may have needed the weights as loaded.
+            restoration.put_raw_weights()
 
     @property
     def _decides(self) -> bool:
-        return self._average is self._average.peers[0] and self._average.model is self.trainer.lightning_module
+        return self._average.decides_for(self.trainer.lightning_module)
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._settle()
-        before, self.saving = self.saving, True
+        before, self.is_saving = self.is_saving, True
         try:
-            with until_undone(self._average.hold_for_scoring(self._use) if self._decides else lambda: None):
+            with until_undone(self._average.hold_for_scoring(self._use) if self._decides else nothing_to_undo):
                 save(*args, **kwargs)
         finally:
-            self.saving = before
+            self.is_saving = before
 
     def _label(self, save: Callable[..., None], checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:
-        # The launcher and other plugins also save through the strategy, and not always checkpoints.
-        if self.saving and self._decides:
+        if self.is_saving and self._decides:
             is_average = self._average.tally.updates and self._average.found() == "ema"
             checkpoint[HEADER] = {"format": FORMAT, "weights": "ema" if is_average else "raw"}
         save(checkpoint, *args, **kwargs)

@@ -10,9 +10,10 @@ from torch import Tensor
 from lightning_snapshot.base.names import clean, cleaned
 from lightning_snapshot.base.tensors import same
 from lightning_snapshot.ema.average import Average
-from lightning_snapshot.ema.census import Census, Selection
+from lightning_snapshot.ema.census import Census, Selection, Weight
 from lightning_snapshot.ema.resting import Resting, WeightSet
 from lightning_snapshot.ema.state import record
+from lightning_snapshot.ema.swap import Which
 from lightning_snapshot.ema.tally import Tally
 from lightning_snapshot.storage.formats import average_states, check_format, lightning_average_count
 
@@ -47,21 +48,20 @@ class Restoration:
             stored = cleaned(as_read["current_model_state"])
         self._raw = self._migrated(stored)
 
-    def restore(self, state_key: str, *, is_first: bool) -> bool:
-        """Give the average its counters and both sets, if the checkpoint has them."""
+    def restore(self, state_key: str, *, holds: Which | None) -> None:
+        """Give the average what the checkpoint has of it. `holds` is the set that the model will be given, if any."""
         state = self._as_read["callbacks"].get(state_key)
-        if state is None and is_first and self._lightning_count:
+        if state is None and self._average.decides_for(self._model) and self._lightning_count:
             state = self._from_lightning(self._lightning_count)
         if state is None:
-            return False
+            return
         check_format(state, "The checkpoint's EMACallback state")
         shadow = self._migrated(state["shadow"])
         names = shadow.keys() | (self._migrated_names(state["raw"]) if state["holds"] == "ema" else ())
         weights = [weight for weight in self._weights if weight.names[0] in names]
         ema = self._with_the_rest(weights, {**self._loaded, **shadow})
         raw = self._with_the_rest(weights, {**self._loaded, **self._raw})
-        self._average.reset(Tally(**state["tally"]), Resting(ema, raw, state["holds"]) if weights else None)
-        return True
+        self._average.reset(Tally(**state["tally"]), Resting(ema, raw, holds or state["holds"]) if weights else None)
 
     def put_raw_weights(self) -> None:
         """Give the model the raw weights, whichever callback stored them."""
@@ -71,7 +71,7 @@ class Restoration:
                     buffer.copy_(self._raw[name])
         WeightSet.of_whole(self._raw).write_to(self._average.layout)
 
-    def _with_the_rest(self, weights: list[Any], tensors: Mapping[str, Tensor]) -> WeightSet:
+    def _with_the_rest(self, weights: list[Weight], tensors: Mapping[str, Tensor]) -> WeightSet:
         """The values of `weights`: from `tensors`, or else from the model."""
         known = {name: tensors[name] for weight in weights for name in weight.names if name in tensors}
         ties = {name: weight.names[0] for weight in weights for name in weight.names}

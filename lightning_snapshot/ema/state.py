@@ -44,11 +44,12 @@ def standalone(average: Average) -> dict[str, Any]:
     return record(average.tally, sets["ema"], sets["raw"], holds)
 
 
-def load_standalone(average: Average, state: Mapping[str, Any]) -> None:
-    """The inverse of `standalone`."""
+def load_standalone(average: Average, state: Mapping[str, Any], *, by_hand: bool) -> None:
+    """The inverse of `standalone`. A shadow that the user loads `by_hand` is kept whatever the model holds."""
     check_format(state, "The EMACallback's state")
     ema, raw = WeightSet.of_whole(state["shadow"]), WeightSet.of_whole(state["raw"])
     average.reset(Tally(**state["tally"]), Resting(ema, raw, state["holds"]) if ema else None)
+    average.awaits_model = by_hand and bool(ema)
 
 
 def for_checkpoint(average: Average, state_dict: Mapping[str, Any], *, is_writer: bool) -> dict[str, Any]:
@@ -69,6 +70,9 @@ def for_checkpoint(average: Average, state_dict: Mapping[str, Any], *, is_writer
 
 def complete_state_dict(average: Average, which: Which) -> dict[str, Any]:
     """A copy of the model's state dict with the set `which` in it, at the precision in which that set is kept."""
+    if average.model is None and average.remainder is not None:
+        stored = _whole(average.sets()[which if average.tally.updates else "raw"])
+        return copy.deepcopy({key: stored.get(clean(key), value) for key, value in average.remainder.items()})
     with until_undone(average.hold(which)):
         state = copy.deepcopy(average.layout.whole_state_dict(every_rank=True))
         weights = average.sets()[which if average.tally.updates else "raw"]
@@ -84,14 +88,16 @@ def complete_state_dict(average: Average, which: Which) -> dict[str, Any]:
     return state
 
 
-def remainder(average: Average) -> dict[str, Any]:
-    """The model's state dict with ``None`` for each averaged tensor: what a callback without its model lacks."""
-    averaged = average.sets()["ema"]
-    state = average.layout.whole_state_dict(every_rank=True)
-    return {key: None if clean(key) in averaged else value for key, value in state.items()}
+def portable(average: Average) -> dict[str, Any]:
+    """`standalone`, and the rest of the model's state dict, for a process that may not have the model."""
+    rest = average.remainder
+    if average.model is not None and average.weights:
+        averaged, state = average.sets()["ema"], average.layout.whole_state_dict(every_rank=True)
+        rest = {key: None if clean(key) in averaged else value for key, value in state.items()}
+    return {**standalone(average), "remainder": rest, "by_hand": average.awaits_model}
 
 
-def completed(rest: Mapping[str, Any], average: Average, which: Which) -> dict[str, Any]:
-    """`complete_state_dict` from a `remainder`."""
-    weights = _whole(average.sets()[which if average.tally.updates else "raw"])
-    return copy.deepcopy({key: weights.get(clean(key), value) for key, value in rest.items()})
+def load_portable(average: Average, state: Mapping[str, Any]) -> None:
+    """The inverse of `portable`."""
+    load_standalone(average, state, by_hand=state["by_hand"])
+    average.remainder = state["remainder"]

@@ -18,6 +18,7 @@ from lightning_snapshot.ensemble.outputs import Average, Merger, stack
 from lightning_snapshot.ensemble.uncertainty import TASKS, Task, uncertainty
 from lightning_snapshot.storage.formats import FORMAT, check_format
 from lightning_snapshot.storage.sources import Sources, resolve
+from lightning_snapshot.training.strategies import check_strategy, is_sharded
 
 if TYPE_CHECKING:
     _Base = pl.LightningModule
@@ -105,6 +106,8 @@ class SnapshotEnsembleModule(_Base):
         self._uncertainty_task = arguments.choice("predict_uncertainty", predict_uncertainty, (*TASKS, None))
         if isinstance(model, _LIGHTNING_MODULES) and next(model.parameters(), None) is None:
             model.configure_model()
+        if is_sharded(model):
+            raise ValueError("FSDP would run its own weights in place of the members'. Pass a new, unsharded `model`.")
         sources = resolve(snapshots, last)
         self.ensemble = Ensemble(
             model,
@@ -163,6 +166,7 @@ class SnapshotEnsembleModule(_Base):
         self.temperature = float(state[1])
 
     def setup(self, stage: str) -> None:
+        check_strategy(self.trainer.strategy, "SnapshotEnsembleModule", sharding=False)
         self._starting = True
         if "setup" in self._relayed:
             self._relay("setup", stage)

@@ -38,7 +38,7 @@ class RecordingCallback(LeadingCallback, ABC):
 
     @abstractmethod
     def _is_new_run(self, trainer: Trainer) -> bool:
-        """Whether a `fit` with no checkpoint starts over, instead of going on from the last one."""
+        """Whether no step of the run has been taken yet."""
 
     def _open_series(self, trainer: Trainer, *, may_lack_files: bool = False) -> Series:
         """Start a run or go on with one. The first rank looks at the folder, and every rank learns the outcome."""
@@ -92,7 +92,9 @@ class RecordingCallback(LeadingCallback, ABC):
         self._stage, self._is_resuming = stage, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._is_resuming and self._is_new_run(trainer):
+        # The Tuner restores a checkpoint too, which may bring back an earlier run's files.
+        resumes_from_the_start = self._is_resuming and self._series and not self._series.snapshots
+        if self._is_new_run(trainer) and not resumes_from_the_start:
             self._forget_run()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_snapshot.base.arguments import invalid
+from lightning_snapshot.training.callback import callbacks_of
 from lightning_snapshot.training.intercept import intercept
 
 
@@ -32,14 +33,16 @@ class StepWrapper:
     def __init__(self, trainer: Trainer, callback: object, around: Callable[..., Any]) -> None:
         self._trainer, self._callback, self._around = trainer, callback, around
         self._wrapped: list[Optimizer] = []
-        self._active = True
+        self._active, self._is_stepping = True, False
 
     def refresh(self) -> None:
         """Wrap any optimizer that is new to the Trainer."""
         for optimizer in self._trainer.optimizers:
             if optimizer not in self._wrapped:
                 self._wrapped.append(optimizer)
-                intercept(optimizer, "step", partial(self._step, optimizer))
+                # A wrapper such as SAM steps the optimizer inside it from methods other than `step`.
+                for stepper in (optimizer, *(part for part in vars(optimizer).values() if isinstance(part, Optimizer))):
+                    intercept(stepper, "step", partial(self._step, optimizer))
 
     def stop(self) -> None:
         """Let all further steps pass untouched."""
@@ -47,9 +50,13 @@ class StepWrapper:
 
     def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # The Tuner takes the callbacks away for its trial steps, but keeps the optimizer.
-        if self._active and self._callback in self._trainer.callbacks:  # type: ignore[attr-defined]
+        if self._is_stepping or not self._active or self._callback not in callbacks_of(self._trainer):
+            return step(*args, **kwargs)
+        self._is_stepping = True
+        try:
             return self._around(optimizer, step, *args, **kwargs)
-        return step(*args, **kwargs)
+        finally:
+            self._is_stepping = False
 
 
 class AppliedSteps:
@@ -159,7 +166,7 @@ def _steps_in_all_epochs(trainer: Trainer) -> int | None:
     batches, epochs = trainer.num_training_batches, trainer.max_epochs
     if epochs is None or epochs < 0 or math.isinf(batches):
         return None
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+    for callback in callbacks_of(trainer):
         if hasattr(callback, "get_accumulate_grad_batches"):
             return sum(math.ceil(batches / callback.get_accumulate_grad_batches(epoch)) for epoch in range(epochs))
     return math.ceil(batches / trainer.accumulate_grad_batches) * epochs

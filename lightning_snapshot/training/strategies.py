@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_snapshot.base import private
+from lightning_snapshot.base.names import listed
 from lightning_snapshot.training.parts import FlatShard, MeshShard, Part, ReplicaSlice
 
-_SUPPORTED = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
+_WHOLE = ("SingleDeviceStrategy", "DDPStrategy")
+_SHARDING = ("FSDPStrategy", "ModelParallelStrategy")
 _UNSUPPORTED_SUBCLASSES = ("DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
 
 
@@ -21,13 +23,19 @@ def is_a(instance: object, *class_names: str) -> bool:
     return any(cls.__name__ in class_names for cls in type(instance).__mro__)
 
 
-def check_strategy(strategy: object, callback: str) -> None:
-    """Refuse a strategy that keeps weights or takes steps out of a callback's sight."""
-    if not is_a(strategy, *_SUPPORTED) or is_a(strategy, *_UNSUPPORTED_SUBCLASSES):
+def check_strategy(strategy: object, user: str, *, sharding: bool = True) -> None:
+    """Refuse a strategy that keeps weights or takes steps out of sight, or that shards if `user` cannot follow."""
+    if not is_a(strategy, *_WHOLE, *_SHARDING * sharding) or is_a(strategy, *_UNSUPPORTED_SUBCLASSES):
+        supported = ["one device", "DDP (ddp, ddp_spawn, ddp_notebook)", *_SHARDING * sharding]
         raise RuntimeError(
-            f"{callback} would give wrong results under {type(strategy).__name__}. It supports one device, "
-            "DDP (ddp, ddp_spawn, ddp_notebook), FSDPStrategy and ModelParallelStrategy."
+            f"{user} would give wrong results under {type(strategy).__name__}. Use one of: {listed(supported)}."
         )
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP or tensor parallelism has taken over any of the model's parameters."""
+    has_units = any(is_a(module, "FSDPModule", "FullyShardedDataParallel") for module in model.modules())
+    return has_units or any(hasattr(parameter, "to_local") for parameter in model.parameters())
 
 
 def remember_buffer_sync(strategy: Any) -> Callable[[], None]:
@@ -60,7 +68,7 @@ class Layout:
         if not all(map(private.fsdp1_keeps_parameters, self._fsdp1_units)):
             raise RuntimeError("FSDP hides the parameters' names with `use_orig_params=False`. Leave it at True.")
         self._fsdp2_units: list[Any] = [unit for unit in model.modules() if is_a(unit, "FSDPModule")]
-        self._on_mesh = bool(self._fsdp2_units) or any(hasattr(p, "to_local") for p in model.parameters())
+        self._on_mesh = not self._fsdp1_units and is_sharded(model)
         self.model_is_sharded = self._on_mesh or bool(self._fsdp1_units)
         self._slices = shard and self._ranks > 1 and not self.model_is_sharded
         self.is_sharded = self.model_is_sharded or self._slices

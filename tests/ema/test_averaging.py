@@ -169,6 +169,22 @@ def test_unusual_optimizers_make_one_update_a_step(kind):
     assert_near(ema.averaged_state_dict(), average_of(states, warm(0.5)))
 
 
+def test_an_inner_optimizer_that_is_stepped_directly_is_followed():
+    class TwoPhase(Gan):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch_idx))
+            self.optimizers().optimizer.inner.step()
+            self.after_each.append(state_of(self))
+
+        def configure_optimizers(self):
+            return Wrapper(self.parameters(), 0.1)
+
+    ema, model = EMACallback(0.5), TwoPhase()
+    start = state_of(model)
+    trainer(ema, max_epochs=1).fit(model)
+    assert_near(ema.averaged_state_dict(), average_of([start, *model.after_each], warm(0.5)))
+
+
 @pytest.mark.parametrize("unwrapped", [False, True])
 @pytest.mark.parametrize(
     ("order", "optimizer_idx", "step_ends"),

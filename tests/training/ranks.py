@@ -41,7 +41,6 @@ from tests.support import (
     cosine,
     differ,
     fail_at,
-    layers,
     loader,
     log_mean_softmax,
     members_of,
@@ -185,6 +184,11 @@ def train(setup, name, epochs, path=None):
     near([ema.averaged_state_dict(), ema.raw_state_dict()], [averages[-1], states[-1]])
     near([snapshot.state_dict() for snapshot in cycles.snapshots], states[4::4])
     near(reconstruct_ema(posthoc.folder, sigma_rel=0.1), average_of(states, PowerFunction(0.1)))
+    if "fsdp" in setup:
+        with pytest.raises(ValueError, match="unsharded `model`"):
+            SnapshotEnsembleModule(model, cycles.snapshots)
+    ensemble = SnapshotEnsembleModule(Split(), cycles.snapshots, average="softmax")
+    near(ensemble(X), log_mean_softmax(one_by_one(Split, states[4::4], lambda member: member(X))))
     if "sharded" not in setup:
         fit.save_checkpoint(f"{name}/after.ckpt")
         for file in (f"{name}/after.ckpt", saving.best_model_path):
@@ -227,7 +231,7 @@ def each_rank_keeps_its_share(*setups):
         ema, sizes = EMACallback(shard=shard), []
         measure = On(
             train_batch_end=lambda *_: sizes.append(sum(e.shadow.numel() for e in ema._average.weights.shadow.entries))
-        )  # noqa: B023
+        )
         parallel(ema, measure, strategy=strategy, max_steps=1, limit_val_batches=0).fit(kind(wide))
         assert sizes == [pytest.approx(sum(p.numel() for p in wide().parameters()) / RANKS, rel=0.01)]
 

@@ -1,0 +1,50 @@
+# Each target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+PINS ?=
+ARGS ?=
+
+.PHONY: demo test lint bench paper gpu test-peers test-oldest test-install notebooks
+
+demo: .venv/ready
+	.venv/bin/python -m examples.quickstart
+
+test: .venv/ready
+	.venv/bin/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+notebooks: .venv/ready
+	.venv/bin/jupyter execute --inplace notebooks/*.ipynb
+
+# Builds the wheel and the sdist, installs each and a clone into new environments, and runs the README's example there.
+test-install: .venv/ready
+	PINS='$(PINS)' .venv/bin/pytest tests/installing.py
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+paper: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks.paper $(ARGS)
+
+test-peers: .venv-bench/ready
+	.venv-bench/bin/pytest -m timm
+
+gpu: .venv-bench/ready
+	.venv-bench/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
+	.venv-bench/bin/pytest -m gpu
+	.venv-bench/bin/python -m benchmarks --device cuda $(ARGS)
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -n 2 --dist worksteal $(ARGS)
+
+.venv/ready: PACKAGES = -e '.[dev]' $(PINS)
+.venv-bench/ready: PACKAGES = -e '.[test,bench]'
+.venv-oldest/ready: PACKAGES = -e '.[test]' torch==2.7.0 lightning==2.6.0 pytorch-lightning==2.6.0 torchmetrics==1.6.0
+
+%/ready: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet $(PACKAGES)
+	touch $@

@@ -1,0 +1,147 @@
+"""An ensemble of five, beside a plain loop over five whole models."""
+
+import copy
+from collections import OrderedDict
+from functools import partial
+
+import lightning as L
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks import models
+from benchmarks.timing import call_times, row, table, trainer
+from examples.classifier import Classifier
+from examples.fashion_mnist import load, small_cnn
+from lightning_snapshot import SnapshotEnsembleCallback, SnapshotEnsembleModule
+
+CASES = {
+    "MLP": (models.mlp, (784,)),
+    "ResNet-20": (partial(models.cifar_resnet, 20), (3, 32, 32)),
+    "Transformer": (models.transformer, (32, 128)),
+}
+
+
+class Predicting(L.LightningModule):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x):
+        return self.net(x)
+
+    def predict_step(self, batch):
+        return self(batch)
+
+
+class Loop(nn.ModuleList):
+    """Five whole models."""
+
+    average = "softmax"
+
+    def forward(self, x):
+        if self.average == "mean":
+            return torch.stack([model(x) for model in self]).mean(0)
+        return torch.stack([model(x).softmax(-1) for model in self]).mean(0).log()
+
+
+def contenders(nets, device, wrap=lambda net: net, **options):
+    loop = Loop(nets).eval()
+    loop.average = options.setdefault("average", "softmax")
+    ensemble = SnapshotEnsembleModule(wrap(copy.deepcopy(nets[0])), [wrap(net).state_dict() for net in nets], **options)
+    return wrap(loop).to(device), ensemble.to(device)
+
+
+def race(loop, ours, call):
+    """The milliseconds of the loop and of the ensemble, and their ratio."""
+    theirs, mine = call_times({"loop": partial(call, loop), "ours": partial(call, ours)}).values()
+    return 1000 * theirs, 1000 * mine, theirs / mine
+
+
+def exact(device):
+    table(
+        "Ensemble: speed as a multiple of the loop's",
+        "Model",
+        "Batch",
+        "Loop, ms",
+        '"mean"',
+        '"softmax"',
+        "Trainer.predict",
+    )
+    for name, (make, shape) in CASES.items():
+        nets = [make() for _ in range(5)]
+        for size in (1, 16, 256):
+            x = torch.randn(size, *shape, device=device)
+            direct = [
+                race(*contenders(nets, device, average=average), lambda model, x=x: model(x))
+                for average in ("mean", "softmax")
+            ]
+            batches = [x] * max(min(int(100 / direct[0][0]), 200), 1)
+            predict = partial(trainer(device=device).predict, dataloaders=DataLoader(batches, batch_size=None))
+            row(
+                name,
+                size,
+                direct[0][0],
+                direct[0][2],
+                direct[1][2],
+                race(*contenders(nets, device, Predicting), predict)[2],
+            )
+
+
+def shortcuts(device):
+    table("Ensemble: other ways to run it", "Case", "Loop, ms", "Ours, ms", "Speed-up")
+    backbone = nn.Sequential(*models.cifar_resnet(20)[:-1])
+    nets = [nn.Sequential(OrderedDict(backbone=copy.deepcopy(backbone), head=nn.Linear(64, 10))) for _ in range(5)]
+    for size in (1, 64):
+        x = torch.randn(size, 3, 32, 32, device=device)
+        row(
+            f"`target` a head on a frozen ResNet-20, batch {size}",
+            *race(*contenders(nets, device, target="head"), lambda m, x=x: m(x)),
+        )
+
+    loop, ours = contenders([models.cifar_resnet(20) for _ in range(5)], device)
+    for size in (1, 64):
+        x = torch.randn(size, 3, 32, 32, device=device)
+        with torch._inductor.config.patch(freezing=True):
+            compiled = torch.compile(
+                ours, fullgraph=True, dynamic=False, mode="reduce-overhead" if device == "cuda" else None
+            )
+            torch.testing.assert_close(compiled(x), loop(x), rtol=1e-2, atol=1e-2)
+            row(f"`torch.compile` with freezing, ResNet-20, batch {size}", *race(loop, compiled, lambda m, x=x: m(x)))
+
+
+def early_exit(options):
+    L.seed_everything(0)
+    images, labels = load("train", options.data_dir)
+    model, cycles = Classifier(small_cnn()), SnapshotEnsembleCallback(5, dirpath=options.scratch)
+    with torch.enable_grad():
+        data = DataLoader(TensorDataset(images[:10_000], labels[:10_000]), 128, shuffle=True)
+        trainer(cycles, device=options.device, max_epochs=30).fit(model, data)
+    nets = [copy.deepcopy(model) for _ in cycles.snapshots]
+    for net, snapshot in zip(nets, cycles.snapshots, strict=True):
+        net.load_state_dict(snapshot.state_dict())
+    images, labels = (tensor.to(options.device) for tensor in load("t10k", options.data_dir))
+
+    def predict(ensemble):
+        return torch.cat([ensemble(batch) for batch in images.split(256)])
+
+    table("`early_exit` on Fashion-MNIST's test set, batch 256", "Margin", "Speed-up", "Same class", "Error", "NLL")
+    for margin in (None, 0.95, 0.8, 0.5):
+        loop, ours = contenders(nets, options.device, early_exit=margin)
+        logits = predict(ours)
+        same, right = ((logits.argmax(1) == classes).double().mean() for classes in (predict(loop).argmax(1), labels))
+        row(
+            margin or "None",
+            race(loop, ours, predict)[2],
+            f"{same:.2%}",
+            f"{1 - right:.2%}",
+            cross_entropy(logits, labels).item(),
+        )
+
+
+@torch.no_grad()
+def run(options):
+    exact(options.device)
+    shortcuts(options.device)
+    early_exit(options)

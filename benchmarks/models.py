@@ -1,0 +1,53 @@
+"""The models that are timed, with random weights."""
+
+import torchvision
+import transformers
+from torch import nn
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.stride, self.extra = outputs // inputs, outputs - inputs
+        self.body = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, self.stride, 1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
+            nn.BatchNorm2d(outputs),
+        )
+
+    def forward(self, x):
+        shortcut = nn.functional.pad(x[..., ::2, ::2], (0, 0, 0, 0, 0, self.extra)) if self.extra else x
+        return (self.body(x) + shortcut).relu()
+
+
+def cifar_resnet(depth):
+    widths = [16] + [width for width in (16, 32, 64) for _ in range((depth - 2) // 6)]
+    stem = [nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
+    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
+
+
+def resnet50():
+    return torchvision.models.resnet50()
+
+
+def gpt2():
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config())
+
+
+def gpt2_with_adapters():
+    model = gpt2().requires_grad_(False)
+    for block in model.transformer.h:
+        block.adapter = nn.Sequential(nn.Linear(768, 8, bias=False), nn.Linear(8, 2304, bias=False))
+    return model
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
+def transformer():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), 4)
+    return nn.Sequential(encoder, nn.Flatten(), nn.Linear(32 * 128, 10))

@@ -1,0 +1,95 @@
+"""Timing contenders in turn, so that drift in the machine hits all alike."""
+
+import logging
+import time
+import warnings
+from collections import defaultdict
+from statistics import median
+
+import lightning as L
+import torch
+
+
+def quiet():
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+
+
+def now():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(action):
+    start = now()
+    action()
+    return now() - start
+
+
+def interleaved(contenders, rounds):
+    """The median of each contender's samples. A contender is a function that returns a list of samples."""
+    samples = defaultdict(list)
+    for index in range(rounds):
+        for name in list(contenders)[:: 1 if index % 2 else -1]:
+            samples[name] += contenders[name]()
+    return {name: median(samples[name]) for name in contenders}
+
+
+def call_times(calls, budget=3.0):
+    """The median seconds of each call, after a warm-up, from about `budget` seconds of calls."""
+    once = max(min(seconds(call) for _ in range(3)) for call in calls.values())
+    rounds = min(max(int(budget / len(calls) / once), 7), 5000)
+    return interleaved({name: lambda call=call: [seconds(call)] for name, call in calls.items()}, rounds)
+
+
+def trainer(*callbacks, device="cpu", **options):
+    silent = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    checkpointing = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in callbacks)
+    defaults = {"accelerator": device, "devices": 1, "enable_checkpointing": checkpointing}
+    return L.Trainer(callbacks=list(callbacks), **silent | defaults | options)
+
+
+class Stepping(L.LightningModule):
+    """Trains one small tensor of `net`, so that a step takes little but the callbacks' time, and times each step."""
+
+    def __init__(self, net, between_steps=lambda: None):
+        super().__init__()
+        self.net, self.between_steps, self.times, self._started = net, between_steps, [], None
+        self._trained = [min((p for p in net.parameters() if p.requires_grad), key=torch.numel)]
+
+    def train_dataloader(self):
+        return range(10**6)
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        if self._started:
+            self.times.append(now() - self._started)
+        self.between_steps()
+        self._started = now()
+        return batch
+
+    def training_step(self, batch):
+        return self._trained[0].sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self._trained, 1e-6)
+
+
+def step_times(net, callbacks, steps, between_steps=lambda: None, **options):
+    """The seconds of each step of a real `fit`, after three to warm up."""
+    module = Stepping(net, between_steps)
+    trainer(*callbacks, max_steps=steps + 4, **options).fit(module)
+    return module.times[3:]
+
+
+def table(title, *header):
+    print(f"\n{title}\n")
+    row(*header)
+    print("|---" * len(header) + "|")
+
+
+def row(*cells):
+    def text(cell):
+        return format(cell, ".3g" if cell < 999 else ".0f") if isinstance(cell, float) else str(cell)
+
+    print("|", " | ".join(map(text, cells)), "|", flush=True)
