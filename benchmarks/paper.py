@@ -6,6 +6,7 @@ error on 10,000 held-out training images; the test set is only reported. Finishe
 """
 
 import argparse
+import contextlib
 import json
 import logging
 import statistics
@@ -101,7 +102,8 @@ def with_torchensemble(loader, lr, epochs):
 
     peer = SnapshotEnsembleClassifier(estimator=small_cnn(), n_estimators=MEMBERS, cuda=False)
     peer.set_optimizer("SGD", lr=lr, momentum=0.9, weight_decay=5e-4)
-    peer.fit(loader, epochs=epochs, log_interval=10**9, save_model=False)
+    with contextlib.redirect_stdout(None):
+        peer.fit(loader, epochs=epochs, log_interval=10**9, save_model=False)
     peer.eval()
     return {"torchensemble": lambda x: peer(x).clamp(min=1e-30).log()}
 

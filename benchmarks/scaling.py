@@ -11,6 +11,10 @@ from benchmarks.timing import Stepping, call_times, row, table, trainer
 from lightning_snapshot import EMACallback, SnapshotEnsembleModule
 
 
+def resume(module, callbacks, path):
+    trainer(*callbacks(), max_steps=3).fit(module, ckpt_path=path)
+
+
 def checkpoint_ms(net, folder):
     """Saving and resuming, with the callback and with none."""
     calls = {}
@@ -18,9 +22,7 @@ def checkpoint_ms(net, folder):
         module, fit, path = Stepping(net()), trainer(*callbacks(), max_steps=2), f"{folder}/{name}.ckpt"
         fit.fit(module)
         calls["save", name] = partial(fit.save_checkpoint, path)
-        calls["resume", name] = lambda c=callbacks, m=Stepping(net()), p=path: trainer(*c(), max_steps=3).fit(
-            m, ckpt_path=p
-        )
+        calls["resume", name] = partial(resume, Stepping(net()), callbacks, path)
     times = call_times(calls)
     return [f"{1000 * times[job, 'ours']:.0f} ({1000 * times[job, 'none']:.0f})" for job in ("save", "resume")]
 

@@ -45,8 +45,8 @@ def fit_temperature(
     while high / low > 1 + 1e-6:  # The NLL is convex in 1 / T, so its slope changes sign once.
         middle = (low * high) ** 0.5
         low, high = (middle, high) if sum(_slope(batch, middle) for batch in collected) > 0 else (low, middle)
-    ensemble.temperature = (low * high) ** 0.5
-    return ensemble.temperature
+    ensemble.temperature = low
+    return low
 
 
 def _slope(batch: Elements, temperature: float) -> float:

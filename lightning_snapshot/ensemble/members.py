@@ -103,7 +103,7 @@ class Members:
             return self._borrowing(module, inputs, order, watch=False)
         with self.loan.lock:
             signature = (id(module), len(inputs.args), *inputs.kwargs)
-            watch = signature not in self._watched and not torch.jit.is_tracing()  # type: ignore[attr-defined]
+            watch = signature not in self._watched and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
             outputs = self._borrowing(module, inputs, order, watch=watch)
             if watch:
                 self._watched.add(signature)

@@ -221,7 +221,7 @@ class SnapshotEnsembleModule(_Base):
         return {name: value for name, value in super().__getstate__().items() if name not in self._relayed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._relay_hooks()
 
 

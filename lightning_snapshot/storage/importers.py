@@ -143,7 +143,8 @@ def _from_a_wrapper(contents: State, path: object, name: str | None) -> Holdings
 
 def _without_an_average(contents: State) -> Holdings:
     raw = main_weights(contents) or f"it has no state dict, only {listed(contents)}"
-    if any(isinstance(state, Mapping) and "ema" in state for state in contents.get("optimizer_states") or ()):
+    states = [*(contents.get("optimizer_states") or ()), *(contents.get("callbacks") or {}).values()]
+    if any(isinstance(state, Mapping) and state.keys() & {"ema", "ema_weights"} for state in states):
         advice = 'it lists tensors without names; load the "-EMA.ckpt" file beside it with which="raw"'
         return Holdings("NeMo checkpoint", advice, raw)
     if any("shadow_params" in state for _, state in _mappings(contents)):

@@ -1,5 +1,6 @@
 import math
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -13,7 +14,7 @@ def test_any_budget_is_cut_into_whole_cycles_that_fall_from_the_peak(seed):
     span = rng.randint(count, 200)
     cycles = Cycles(start, span, count, warmup=0)
     ends = [start + math.floor(c * span / count + 1e-9) for c in range(2 * count + 1)]
-    for cycle, (first, end) in enumerate(zip(ends, ends[1:], strict=False), 1):
+    for cycle, (first, end) in enumerate(pairwise(ends), 1):
         shares = [cycles.share_of_peak(step) for step in range(first, end)]
         assert shares[0] == 1
         assert shares == sorted(shares, reverse=True)

@@ -116,7 +116,7 @@ def test_frozen_and_masked_tensors_are_stored_once_and_come_back_exact():
 
 @pytest.mark.parametrize("widths", [0.1, (), (0.1, 0.1), (0.5,)])
 def test_bad_widths_are_refused(widths):
-    with pytest.raises(ValueError, match="`sigma_rels?` must be"):
+    with pytest.raises(ValueError, match=r"`sigma_rels?` must be"):
         PostHocEMACallback(widths, save_every_n_steps=1)
 
 

@@ -275,6 +275,6 @@ def test_a_language_model_with_tied_embeddings_generates_without_a_shared_cache(
     assert_near(output.logits, logits, 1e-5)
     with ensemble.applied():
         assert_same(model.generate(TOKENS[:2], max_new_tokens=6, use_cache=False), tokens)
-        with pytest.raises(RuntimeError, match="a cache.*use_cache=False"):
+        with pytest.raises(RuntimeError, match=r"a cache.*use_cache=False"):
             model.generate(TOKENS[:2], max_new_tokens=6)
     assert model.lm_head.weight is model.transformer.wte.weight

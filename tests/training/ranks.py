@@ -226,14 +226,16 @@ def each_rank_keeps_its_share(*setups):
     def wide():
         return nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 3))
 
+    def measure(fit, _):
+        shadow = EMACallback.find(fit)._average.weights.shadow
+        sizes.append(sum(entry.shadow.numel() for entry in shadow.entries))
+
+    sizes = []
     for setup in setups:
         kind, strategy, shard = SETUPS[setup]()
-        ema, sizes = EMACallback(shard=shard), []
-        measure = On(
-            train_batch_end=lambda *_: sizes.append(sum(e.shadow.numel() for e in ema._average.weights.shadow.entries))
-        )
-        parallel(ema, measure, strategy=strategy, max_steps=1, limit_val_batches=0).fit(kind(wide))
-        assert sizes == [pytest.approx(sum(p.numel() for p in wide().parameters()) / RANKS, rel=0.01)]
+        callbacks = [EMACallback(shard=shard), On(train_batch_end=measure)]
+        parallel(*callbacks, strategy=strategy, max_steps=1, limit_val_batches=0).fit(kind(wide))
+    assert sizes == [pytest.approx(sum(p.numel() for p in wide().parameters()) / RANKS, rel=0.01)] * len(setups)
 
 
 def a_rank_with_no_trained_weights_counts_with_the_others():
