@@ -47,7 +47,7 @@ class Loop(nn.ModuleList):
 
 
 def contenders(nets, device, wrap=lambda net: net, **options):
-    loop = Loop(nets).eval()
+    loop = Loop(map(wrap, nets)).eval()
     loop.average = options.setdefault("average", "softmax")
     ensemble = SnapshotEnsembleModule(wrap(copy.deepcopy(nets[0])), [wrap(net).state_dict() for net in nets], **options)
     return wrap(loop).to(device), ensemble.to(device)
@@ -123,21 +123,17 @@ def early_exit(options):
         net.load_state_dict(snapshot.state_dict())
     images, labels = (tensor.to(options.device) for tensor in load("t10k", options.data_dir))
 
-    def predict(ensemble):
-        return torch.cat([ensemble(batch) for batch in images.split(256)])
+    def predict(ensemble, size=256):
+        return torch.cat([ensemble(batch) for batch in images.split(size)])
 
-    table("`early_exit` on Fashion-MNIST's test set, batch 256", "Margin", "Speed-up", "Same class", "Error", "NLL")
+    header = ["Margin", "Speed-up, batch 256", "Batch 2,048", "Same class", "Error", "NLL"]
+    table("`early_exit` on Fashion-MNIST's test set", *header)
     for margin in (None, 0.95, 0.8, 0.5):
         loop, ours = contenders(nets, options.device, early_exit=margin)
         logits = predict(ours)
         same, right = ((logits.argmax(1) == classes).double().mean() for classes in (predict(loop).argmax(1), labels))
-        row(
-            margin or "None",
-            race(loop, ours, predict)[2],
-            f"{same:.2%}",
-            f"{1 - right:.2%}",
-            cross_entropy(logits, labels).item(),
-        )
+        speed_ups = [race(loop, ours, partial(predict, size=size))[2] for size in (256, 2048)]
+        row(margin or "None", *speed_ups, f"{same:.2%}", f"{1 - right:.2%}", cross_entropy(logits, labels).item())
 
 
 @torch.no_grad()

@@ -1,37 +1,23 @@
-"""`SnapshotEnsembleCallback`: when the learning rate is set and the weights are captured."""
+"""`SnapshotEnsembleCallback`: when the cycles are planned and the weights are captured."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
-from torch.optim import Optimizer
 
 from lightning_snapshot.base import arguments
 from lightning_snapshot.cycles import messages, rates
 from lightning_snapshot.cycles.capture import capture, survey
+from lightning_snapshot.cycles.driver import Driver
 from lightning_snapshot.cycles.schedule import Cycles, plan_cycles
 from lightning_snapshot.ema.callback import EMACallback
 from lightning_snapshot.storage.files import PathLike
-from lightning_snapshot.storage.folder import Series
 from lightning_snapshot.storage.snapshot import Snapshot
 from lightning_snapshot.training.callback import callbacks_of
 from lightning_snapshot.training.recording import RecordingCallback
-from lightning_snapshot.training.steps import Clock, StepWrapper, chosen_optimizers
-
-
-@dataclass
-class _Run:
-    """What the callback needs while `fit` runs."""
-
-    trainer: Trainer
-    clock: Clock
-    cycles: Cycles
-    series: Series
-    wrapper: StepWrapper
-    total: int | None
-    step: int  # Steps done. It stands still during a batch, so that all its optimizers get one height.
+from lightning_snapshot.training.steps import Clock, chosen_optimizers
+from lightning_snapshot.training.strategies import Layout
 
 
 class SnapshotEnsembleCallback(RecordingCallback):
@@ -80,7 +66,8 @@ class SnapshotEnsembleCallback(RecordingCallback):
         self.source = arguments.choice("source", source, ("raw", "ema"))
         self.save_frozen = arguments.flag("save_frozen", save_frozen)
         self.optimizer_idx = arguments.optional_count("optimizer_idx", optimizer_idx, 0)
-        self._run: _Run | None = None
+        self._driver: Driver | None = None
+        self._layout: Layout | None = None
 
     @property
     def snapshots(self) -> list[Snapshot]:
@@ -110,66 +97,53 @@ class SnapshotEnsembleCallback(RecordingCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        clock = Clock.of(trainer)
+        clock, self._layout = Clock.of(trainer), Layout(pl_module, trainer.strategy)
         optimizers = chosen_optimizers(trainer, self.optimizer_idx)
         schedulers = [c.scheduler for c in trainer.lr_scheduler_configs if c.scheduler.optimizer in optimizers]
         self._progress = self._progress or {
             "clock": asdict(clock),
             "cycles": asdict(self._plan(trainer, clock)),
             "peaks": rates.intended_peaks(optimizers, schedulers, self.max_lr),
-            "base": survey(trainer, pl_module, save_frozen=self.save_frozen),
+            "base": survey(trainer, self._layout, save_frozen=self.save_frozen),
         }
         peak = self._progress["peaks"][0][0]
         arguments.number("min_lr", self.min_lr, f"[0, {peak})")
-        first_clock, cycles = Clock(**self._progress["clock"]), Cycles(**self._progress["cycles"])
         series = self._open_series(trainer, may_lack_files=self.keep_last is not None)
-        wrapper, step = StepWrapper(trainer, self, self._step), first_clock.now(trainer)
-        self._run = run = _Run(trainer, first_clock, cycles, series, wrapper, clock.total, step)
-        messages.announce(trainer, cycles, run.total, (peak, self.min_lr), series.folder)
-        messages.announce_override(schedulers, cycles)
+        self._driver = driver = Driver(trainer, self, self._progress, self.min_lr, self.optimizer_idx)
+        messages.announce(trainer, driver.cycles, clock.total, (peak, self.min_lr), series.folder)
+        messages.announce_override(schedulers, driver.cycles)
         # A checkpoint may have been written between a cycle's last step and its capture.
-        cycle = cycles.finished(step)
-        if cycle and step == cycles.end(cycle) and all(snapshot.cycle != cycle for snapshot in series.snapshots):
-            self._capture(run, cycle)
-        self._set_rates()
+        cycle = driver.cycles.finished(driver.step)
+        if cycle and driver.step == driver.cycles.end(cycle) and cycle not in [s.cycle for s in series.snapshots]:
+            self._capture(trainer, cycle, driver.step)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._set_rates()
+        assert self._driver
+        self._driver.set_rates()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        assert self._run
-        self._run.wrapper.refresh()
-        self._set_rates()
+        assert self._driver
+        self._driver.start_batch()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        run = self._run
-        assert run
-        run.series.writer.check()
-        before, run.step = run.cycles.finished(run.step), run.clock.now(trainer)
-        finished = run.cycles.finished(run.step)
-        if finished > before + 1:
-            raise RuntimeError("One batch took the steps of more than a cycle. Use fewer or longer cycles.")
-        if finished > before:
-            self._capture(run, finished)
-        self._set_rates()
+        assert self._driver
+        assert self._series
+        self._series.writer.check()
+        if cycle := self._driver.end_batch():
+            self._capture(trainer, cycle, self._driver.step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run = self._stop()
-        assert run
+        driver = self._stop()
+        assert driver
         super().on_train_end(trainer, pl_module)
-        messages.report(run.cycles, run.total, run.step, len(run.series.snapshots))
+        messages.report(driver.cycles, Clock.of(trainer).total, driver.step, len(self.snapshots))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stop()
         super().on_exception(trainer, pl_module, exception)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        if self._run and self._series:  # The Tuner restores a checkpoint in mid-run.
-            self._run.series = self._series
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_run": None}
+        return {**super().__getstate__(), "_driver": None, "_layout": None}
 
     def _is_new_run(self, trainer: Trainer) -> bool:
         return Clock.of(trainer).now(trainer) == 0
@@ -186,27 +160,17 @@ class SnapshotEnsembleCallback(RecordingCallback):
             warmup_steps=self.warmup_steps,
         )
 
-    def _set_rates(self) -> None:
-        run = self._run
-        assert run
-        optimizers = chosen_optimizers(run.trainer, self.optimizer_idx)
-        peaks = self._progress["peaks"] = rates.note_new_groups(optimizers, self._progress["peaks"])
-        if run.step >= run.cycles.start:
-            rates.set_rates(optimizers, peaks, run.cycles.share_of_peak(run.step, self.min_lr / peaks[0][0]))
-
-    def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._set_rates()  # The module may have stepped a scheduler, or set the rate by hand, since the batch began.
-        return step(*args, **kwargs)
-
-    def _capture(self, run: _Run, cycle: int) -> None:
-        ema = EMACallback.find(run.trainer) if self.source == "ema" else None
+    def _capture(self, trainer: Trainer, cycle: int, step: int) -> None:
+        assert self._series
+        assert self._layout
+        ema = EMACallback.find(trainer) if self.source == "ema" else None
         with ema.averaged_weights() if ema else nullcontext():
             source = "ema" if ema and ema.num_updates else "raw"
-            contents = capture(run.trainer, run.trainer.lightning_module, self._progress["base"], source)
-            run.series.add(cycle, run.step, contents, self.keep_last)
+            contents = capture(trainer, self._layout, self._progress["base"], source)
+            self._series.add(cycle, step, contents, self.keep_last)
 
-    def _stop(self) -> _Run | None:
-        run, self._run = self._run, None
-        if run:
-            run.wrapper.stop()
-        return run
+    def _stop(self) -> Driver | None:
+        driver, self._driver = self._driver, None
+        if driver:
+            driver.stop()
+        return driver

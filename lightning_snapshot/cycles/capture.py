@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import lightning
-from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.names import clean, cleaned
@@ -23,31 +23,30 @@ def _fingerprints(state: Mapping[str, Any]) -> Fingerprints:
     return {name: (tensor.dtype, fingerprint(tensor, tensor.dtype)) for name, tensor in tensors.items()}
 
 
-def _frozen(model: LightningModule, state: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = cleaned(dict(model.named_parameters(remove_duplicate=False)))
+def _frozen(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = cleaned(dict(model.named_parameters(remove_duplicate=False))) if state else {}
     frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
     return {key: value for key, value in state.items() if clean(key) in frozen}
 
 
-def survey(trainer: Trainer, model: LightningModule, *, save_frozen: bool) -> Fingerprints:
+def survey(trainer: Trainer, layout: Layout, *, save_frozen: bool) -> Fingerprints:
     """Check that the model can be saved, and note the frozen parameters that files may leave out. Collective."""
-    layout = Layout(model, trainer.strategy)
     if save_frozen and layout.model_is_sharded:
         return {}
     state = plain_state_dict(layout.whole_state_dict(every_rank=False))
-    return {} if save_frozen or not trainer.is_global_zero else _fingerprints(_frozen(model, state))
+    return {} if save_frozen or not trainer.is_global_zero else _fingerprints(_frozen(layout.model, state))
 
 
-def capture(trainer: Trainer, model: LightningModule, base: Fingerprints, source: str) -> dict[str, Any] | None:
+def capture(trainer: Trainer, layout: Layout, base: Fingerprints, source: str) -> dict[str, Any] | None:
     """A weights-only checkpoint that shares memory with the model, on the rank that writes. Collective.
 
     Args:
         trainer: The Trainer.
-        model: The module, holding the weights to capture.
+        layout: The module, holding the weights to capture.
         base: What `survey` found. Parameters that are still frozen and unchanged are left out.
         source: Which weights these are.
     """
-    state = Layout(model, trainer.strategy).whole_state_dict(every_rank=False)
+    model, state = trainer.lightning_module, layout.whole_state_dict(every_rank=False)
     checkpoint: dict[str, Any] = {
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
@@ -64,7 +63,7 @@ def capture(trainer: Trainer, model: LightningModule, base: Fingerprints, source
         return None
 
     weights = plain_state_dict(checkpoint.pop("state_dict"))
-    watched = {key: value for key, value in _frozen(model, state).items() if key in base or key not in weights}
+    watched = _frozen(model, {key: value for key, value in state.items() if key in base or key not in weights})
     left_out = {key: mark for key, mark in _fingerprints(watched).items() if key not in weights or base[key] == mark}
     for key in left_out:
         weights.pop(key, None)

@@ -8,25 +8,13 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
+from lightning_snapshot.base.undo import Undo, nothing_to_undo, until_undone
 from lightning_snapshot.ema.census import Selection
 from lightning_snapshot.ema.resting import Resting, WeightSet
 from lightning_snapshot.ema.shadow import Shadow
-from lightning_snapshot.ema.swap import Swap, Undo, Which
+from lightning_snapshot.ema.swap import Swap, Which
 from lightning_snapshot.ema.tally import Tally
 from lightning_snapshot.training.strategies import Layout
-
-
-def nothing_to_undo() -> None:
-    """The `Undo` of doing nothing."""
-
-
-@contextmanager
-def until_undone(undo: Undo) -> Iterator[None]:
-    """Call `undo` when the block ends."""
-    try:
-        yield
-    finally:
-        undo()
 
 
 class Average:

@@ -5,7 +5,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_snapshot.ema.average import Average, nothing_to_undo, until_undone
+from lightning_snapshot.base.undo import nothing_to_undo, until_undone
+from lightning_snapshot.ema.average import Average
 from lightning_snapshot.ema.restore import Checkpoint, Restoration, shallow_copy
 from lightning_snapshot.ema.swap import Which
 from lightning_snapshot.storage.formats import FORMAT, HEADER

@@ -1,5 +1,6 @@
 """The arithmetic on many tensors at once: few calls, and never a temporary of the model's size."""
 
+import cmath
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -24,7 +25,7 @@ class Pair(NamedTuple):
 
 def _chunk_size(tensor: Tensor) -> int:
     """Elements in a temporary: what fits a CPU's cache, or keeps an accelerator busy."""
-    return 1 << 18 if tensor.device.type == "cpu" else 1 << 23
+    return 1 << 19 if tensor.device.type == "cpu" else 1 << 23
 
 
 def _chunks(pair: Pair) -> Iterator[Pair]:
@@ -95,8 +96,9 @@ class Lerp:
             for shadow, lives, careful in self._blocks:
                 live = (torch.cat(lives) if len(lives) > 1 else lives[0]).to(shadow)
                 shadow.lerp_(live, weight)
-                if careful:  # x - x is 0 just where x is finite, and much quicker than `isfinite`.
-                    torch.where((shadow - shadow).bool(), live, shadow, out=shadow)
+                # Looking first is quicker on a CPU. Elsewhere it would make the host wait.
+                if careful and not (shadow.is_cpu and cmath.isfinite(shadow.sum().item())):
+                    torch.where(shadow.isfinite(), shadow, live, out=shadow)
 
 
 def _pack(pairs: list[Pair]) -> tuple[Tensor, list[Tensor], bool]:

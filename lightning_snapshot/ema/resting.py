@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_snapshot.base.tensors import same
+from lightning_snapshot.base.undo import Undo
 from lightning_snapshot.ema.census import Census, Selection, Weight
-from lightning_snapshot.ema.swap import Undo, Which
+from lightning_snapshot.ema.swap import Which
 from lightning_snapshot.training.parts import Part
 from lightning_snapshot.training.strategies import Layout
 

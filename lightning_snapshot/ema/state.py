@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lightning_snapshot.base.names import clean, cleaned
 from lightning_snapshot.base.tensors import compact
-from lightning_snapshot.ema.average import Average, until_undone
+from lightning_snapshot.base.undo import until_undone
+from lightning_snapshot.ema.average import Average
 from lightning_snapshot.ema.resting import Resting, WeightSet
 from lightning_snapshot.ema.swap import Which
 from lightning_snapshot.ema.tally import Tally

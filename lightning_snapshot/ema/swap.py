@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_snapshot.base.undo import Undo
 from lightning_snapshot.ema.census import Weight
 from lightning_snapshot.ema.kernels import exchange_calls, uninterrupted
 from lightning_snapshot.ema.shadow import Entry, Shadow
 
 Which = Literal["ema", "raw"]
-Undo = Callable[[], object]
 
 
 class _Away(NamedTuple):

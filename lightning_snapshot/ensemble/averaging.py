@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -31,8 +32,9 @@ def mean(stacked: Tensor, shares: Shares = None) -> Tensor:
 def log_mean_exp(stacked: Tensor, shares: Shares = None) -> Tensor:
     """The log of the mean probability, from log probabilities, without underflow."""
     if shares is None:
-        return stacked.logsumexp(0) - math.log(stacked.shape[0])
-    return (stacked + _column(shares, stacked).log()).logsumexp(0)
+        terms = stacked.unbind()
+        return reduce(torch.logaddexp, terms) - math.log(len(terms))  # Twice as fast as `logsumexp`, small or large.
+    return reduce(torch.logaddexp, (stacked + _column(shares, stacked).log()).unbind())
 
 
 def softmax(stacked: Tensor, shares: Shares = None, class_dim: int = -1) -> Tensor:

@@ -41,6 +41,15 @@ class Bank(nn.Module):
             for holder, key in place.holders()
         ]
 
+    def attribute_assignments(self) -> list[Assignment]:
+        """How to make the parameters plain attributes of their modules as well, which are quicker to look up."""
+        return [
+            (vars(module), key, private.own_parameters(self), _key(place))
+            for place in self.places
+            for module, key in place.slots
+            if not place.is_buffer
+        ]
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def only_the_dtype(tensor: Tensor) -> Tensor:
             return tensor.to(fn(tensor.new_empty(0)).dtype)

@@ -1,8 +1,7 @@
 """The ensemble as a plain `nn.Module`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial, update_wrapper
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from lightning_snapshot.base import private
 from lightning_snapshot.base.arguments import invalid, shares
 from lightning_snapshot.base.names import clean, listed
 from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.undo import Undo, until_undone
 from lightning_snapshot.ensemble.banks import Bank, read_members
 from lightning_snapshot.ensemble.early_exit import run_until_sure
 from lightning_snapshot.ensemble.inputs import Inputs
@@ -23,20 +23,24 @@ from lightning_snapshot.storage.sources import Source
 Target = str | nn.Module
 
 
-@contextmanager
-def overriding(attributes: Sequence[tuple[object, str, Any]]) -> Iterator[None]:
-    """A block in which each object has this instance attribute."""
-    before = [(owner, name, name in vars(owner), getattr(owner, name)) for owner, name, _ in attributes]
-    try:
-        for owner, name, value in attributes:
-            object.__setattr__(owner, name, value)
-        yield
-    finally:
-        for owner, name, existed, value in before:
-            if existed or torch.compiler.is_compiling():  # It cannot replay a deletion.
+Override = tuple[object, str, Any]
+
+
+def override(attributes: Sequence[Override]) -> Undo:
+    """Give each object this instance attribute, and return the undoing."""
+    is_compiling = torch.compiler.is_compiling()  # It cannot replay a deletion.
+    before = [(owner, name, is_compiling or name in vars(owner), getattr(owner, name)) for owner, name, _ in attributes]
+    for owner, name, value in attributes:
+        object.__setattr__(owner, name, value)
+
+    def undo() -> None:
+        for owner, name, stays, value in before:
+            if stays:
                 object.__setattr__(owner, name, value)
             else:
-                delattr(owner, name)
+                object.__delattr__(owner, name)
+
+    return undo
 
 
 def find_targets(model: nn.Module, target: Target | Sequence[Target] | None) -> list[nn.Module]:
@@ -112,25 +116,35 @@ class Ensemble(nn.Module):
         """The model's output, with that of its targets averaged over the members."""
         if self._is_whole:
             return self._averaged(self._entry[0], args, kwargs)
-        with self.applied():
+        with until_undone(self.apply_to_model()):
             return self._entry[0](*args, **kwargs)
 
     def each_output(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Each member's output from the whole model."""
         return self._members.run(self._entry[0], Inputs(args, kwargs), self._order)
 
-    @contextmanager
-    def applied(self, *, afresh: bool = True) -> Iterator[None]:
-        """A block in which the model's targets give the average. Unless `afresh`, members keep their caches."""
-        redirections: list[tuple[object, str, Any]] = []
+    def apply_to_model(self, also: Sequence[Override] = (), *, afresh: bool = True) -> Undo:
+        """Make the model's targets give the average, and return the undoing.
+
+        Args:
+            also: Further attributes to override meanwhile.
+            afresh: Whether the members forget what they have written on the modules.
+        """
+        take_back = self._members.stand_in(guarding=self._guarding, afresh=afresh)
+        overrides = list(also)
         for target in self.targets:
-            forward = partial(self._redirected, target, target.forward)
+            forward: Any = partial(self._redirected, target, target.forward)
             if not torch.compiler.is_compiling():
-                update_wrapper(forward, target.forward, updated=())  # Hugging Face's `generate` reads the signature.
+                forward.__wrapped__ = target.forward  # Hugging Face's `generate` reads the signature.
             call = partial(self._redirected, target, private.call_with_hooks(target))
-            redirections += [(target, "forward", forward), (target, private.CALL_OVERRIDE, call)]
-        with self._members.standing_in(guarding=self._guarding, afresh=afresh), overriding(redirections):
-            yield
+            overrides += [(target, "forward", forward), (target, private.CALL_OVERRIDE, call)]
+        restore = override(overrides)
+
+        def undo() -> None:
+            restore()
+            take_back()
+
+        return undo
 
     def _redirected(self, target: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return own(*args, **kwargs) if self._members.loan.in_member else self._averaged(target, args, kwargs)

@@ -33,14 +33,14 @@ def run_until_sure(
     result = running = logits.to(wide(logits.dtype)).log_softmax(1)
     rows, seen = torch.arange(size, device=logits.device), shares[members[0]]
     for member in members[1:]:
-        best = running.topk(2).values.exp()
-        unsure = (best[:, 0] - best[:, 1] < margin).nonzero()[:, 0]
+        best, second = running.topk(2).values.exp().unbind(1)
+        (unsure,) = (best - second < margin).nonzero(as_tuple=True)
         if not len(unsure):
             break
-        rows, total = rows[unsure], seen + shares[member]
-        subset = map_tensors(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), inputs)  # noqa: B023
-        latest = _logits(run(member, subset), len(rows)).to(result.dtype).log_softmax(1)
-        running = torch.logaddexp(running[unsure] + math.log(seen / total), latest + math.log(shares[member] / total))
+        rows, total = rows.index_select(0, unsure), seen + shares[member]
+        inputs = map_tensors(lambda tensor: tensor.index_select(0, unsure.to(tensor.device)), inputs)  # noqa: B023
+        latest = _logits(run(member, inputs), len(rows)).log_softmax(1, result.dtype) + math.log(shares[member] / total)
+        running = torch.logaddexp(running.index_select(0, unsure) + math.log(seen / total), latest)
         result, seen = result.index_copy(0, rows, running), total
     if temperature != 1:
         result = (result / temperature).log_softmax(1)

@@ -4,7 +4,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.structure import map_tensors, tensors_in
+from lightning_snapshot.base.undo import Undo
 from lightning_snapshot.ensemble.banks import Assignment, Bank
 from lightning_snapshot.ensemble.guard import Guard
 from lightning_snapshot.ensemble.inputs import InputCopier, Inputs, refuse_caches
@@ -79,6 +80,8 @@ class Members:
         self._homes = [None if offload else bank.home for bank in own]
         replicas = {bank.home: bank.assignments() for bank in shared} if len(shared) > 1 else {}
         self._own = [replicas.get(bank.home, []) + bank.assignments() for bank in own]
+        self._own_with_attributes = [bank.assignments() + bank.attribute_assignments() for bank in own]
+        self._attributes = own[-1].attribute_assignments()
         self._varying, self._labels = own[-1].assignments(), [p.name for p in own[-1].places for _ in p.slots]
         self._modules = list(modules.values())
         self._kinds = [(module, key) for module in self._modules for key in kind if key in vars(module)]
@@ -109,45 +112,57 @@ class Members:
                 self._watched.add(signature)
             return outputs
 
-    @contextmanager
-    def standing_in(self, *, guarding: bool, afresh: bool) -> Iterator[None]:
-        """A block in which the model has the shared tensors, and guards or the newest member's for the others."""
-        with nullcontext() if torch.compiler.is_compiling() else self.loan.lock:
-            before = self._borrow()
-            outer = self._stand_ins, self._guarding
-            self._stand_ins, self._guarding = self._guards if guarding else self._newest(), guarding
-            try:
-                fill(self._stand_ins)
-                if outer[0] is None:
-                    self._scratch.enter(afresh=afresh)
-                yield
-            finally:
-                self._stand_ins, self._guarding = outer
-                if outer[0] is None:
-                    self._scratch.notice_resets()
-                    self._scratch.leave()
-                self._give_back(*before)
+    def stand_in(self, *, guarding: bool, afresh: bool) -> Undo:
+        """Give the model the shared tensors, and guards or the newest member's for the others. Returns the undoing."""
+        stand_ins, is_eager = self._guards if guarding else self._newest(), not torch.compiler.is_compiling()
+        if is_eager:
+            self.loan.lock.acquire()
+        before, outer = self._borrow(), (self._stand_ins, self._guarding)
+        self._stand_ins, self._guarding = stand_ins, guarding
+        fill(stand_ins)
+        if outer[0] is None:
+            self._scratch.enter(afresh=afresh)
+
+        def undo() -> None:
+            self._stand_ins, self._guarding = outer
+            if outer[0] is None:
+                self._scratch.notice_resets()
+                self._scratch.leave()
+            self._give_back(*before)
+            if is_eager:
+                self.loan.lock.release()
+
+        return undo
 
     def _borrowing(self, module: nn.Module, inputs: Inputs, order: Sequence[int], *, watch: bool) -> list[Any]:
         loan, scratch, (args, kwargs) = self.loan, self._scratch, inputs
-        if self._stand_ins is not None:
+        if scratch.slots and self._stand_ins is not None:
             scratch.notice_resets()
         before = self._borrow()
         was_in_member, loan.in_member = loan.in_member, True
         try:
             if self._is_plain and not (watch or scratch.slots or kwargs) and len(args) == 1 and type(args[0]) is Tensor:
-                outputs = []  # The common call, in which a few microseconds would show.
-                for member in order:
-                    fill(self._own[member])
-                    outputs.append(module(args[0].clone()))
-                return outputs
+                return self._run_quickly(module, args[0], order)
             with self._own_state():
                 return [self._run_one(m, module, inputs, watch=watch and m == order[0]) for m in order]
         finally:
             loan.in_member = was_in_member
             self._give_back(*before)
-            if self._stand_ins is not None:
+            if scratch.slots and self._stand_ins is not None:
                 scratch.show(Guard.like if self._guarding else lambda tensor, _: tensor)
+
+    def _run_quickly(self, module: nn.Module, x: Tensor, order: Sequence[int]) -> list[Any]:
+        """The common call, in which microseconds show. Skipping `nn.Module.__getattr__` pays for all the lending."""
+        is_eager = not torch.compiler.is_compiling()
+        outputs = []
+        try:
+            for member in order:
+                fill(self._own_with_attributes[member] if is_eager else self._own[member])
+                outputs.append(module(x.clone()))
+        finally:
+            for holder, key, _, _ in self._attributes if is_eager else ():
+                holder.pop(key, None)
+        return outputs
 
     @contextmanager
     def _own_state(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """`SnapshotEnsembleModule`: the ensemble as a LightningModule that runs the user's own steps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, Literal, final
 
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_snapshot.base import arguments, private
-from lightning_snapshot.ensemble.core import Ensemble, Target, find_targets, overriding
+from lightning_snapshot.base.undo import until_undone
+from lightning_snapshot.ensemble.core import Ensemble, Target, find_targets, override
 from lightning_snapshot.ensemble.outputs import Average, Merger, stack
 from lightning_snapshot.ensemble.uncertainty import TASKS, Task, uncertainty
 from lightning_snapshot.storage.formats import FORMAT, check_format
@@ -150,9 +151,11 @@ class SnapshotEnsembleModule(_Base):
         """The model's output with each tensor stacked over the members on a new first dimension, oldest first."""
         return stack(self.ensemble.each_output(*args, **kwargs))
 
-    def applied(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def applied(self) -> Iterator[None]:
         """A block in which the model itself behaves as the ensemble, for its own `sample` or `generate`."""
-        return self.ensemble.applied()
+        with until_undone(self.ensemble.apply_to_model()):
+            yield
 
     def to_module(self) -> nn.Module:
         """A plain module with the same outputs, for `torch.export`, tracing and ONNX. It shares this one's tensors."""
@@ -187,25 +190,22 @@ class SnapshotEnsembleModule(_Base):
                 vars(self)[name] = update_wrapper(partial(self._relay, name), getattr(model, name))
 
     def _relay(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        hook = partial(getattr(self.ensemble.model, name), *args, **kwargs)
-        with self._lending_the_trainer():
-            if name in _SETUP_HOOKS:
+        ensemble = private.own_children(self)["ensemble"]
+        model = ensemble.model
+        hook = partial(getattr(model, name), *args, **kwargs)
+        trainer_and_log = [(model, private.TRAINER, vars(self)[private.TRAINER]), (model, "log", self.log)]
+        if name in _SETUP_HOOKS:
+            with until_undone(override(trainer_and_log)):
                 return hook()
-            afresh, self._starting = self._starting, False
-            with self.ensemble.applied(afresh=afresh):
-                return self._with_uncertainty(hook) if name == "predict_step" else hook()
-
-    @contextmanager
-    def _lending_the_trainer(self) -> Iterator[None]:
-        model = self.ensemble.model
-        with overriding([(model, private.TRAINER, vars(self)[private.TRAINER]), (model, "log", self.log)]):
-            yield
+        afresh, vars(self)["_starting"] = self._starting, False
+        with until_undone(ensemble.apply_to_model(trainer_and_log, afresh=afresh)):
+            return self._with_uncertainty(hook) if name == "predict_step" else hook()
 
     def _with_uncertainty(self, predict: Callable[[], Any]) -> Any:
         if self._uncertainty_task is None:
             return predict()
         calls: list[list[Any]] = []
-        with overriding([(self.ensemble, "observer", calls.append)]):
+        with until_undone(override([(self.ensemble, "observer", calls.append)])):
             prediction = predict()
         if len(calls) != 1:
             raise RuntimeError(

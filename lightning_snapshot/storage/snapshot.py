@@ -49,7 +49,7 @@ def plain(value: Any) -> Any:
     Raises:
         TypeError: If it is, or holds, any other object.
     """
-    if type(value) in _PLAIN or isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) or type(value) in _PLAIN:
         return value
     if isinstance(value, np.generic):
         return plain(value.item())

@@ -1,5 +1,6 @@
 """The base of the callbacks that write a series of files as training goes."""
 
+import copy
 import posixpath
 from abc import ABC, abstractmethod
 from typing import Any
@@ -117,7 +118,7 @@ class RecordingCallback(LeadingCallback, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         series = self._current()
-        return {"format": FORMAT, "series": series.state(), "progress": dict(self._progress)} if series else {}
+        return {"format": FORMAT, "series": series.state(), "progress": copy.deepcopy(self._progress)} if series else {}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._stage == "fit":

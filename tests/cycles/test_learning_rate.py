@@ -241,7 +241,7 @@ def test_groups_keep_their_ratio_and_a_tensor_rate_stays_that_tensor():
 
     trace = run(SnapshotEnsembleCallback(2, max_lr=0.4, min_lr=0.04), model=Grouped(), max_epochs=2)
     assert_near(trace.lrs, [[lr, lr / 2] for lr in cosine([4, 4], 0.4, 0.04)])
-    assert rate.item() == pytest.approx(0.2)
+    assert rate.item() == pytest.approx(cosine([4], 0.2, 0.02)[-1])
 
 
 def test_a_group_added_later_peaks_at_the_rate_it_came_with():

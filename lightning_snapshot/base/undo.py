@@ -1,0 +1,22 @@
+"""Temporary changes that return a function to take them back, since many must span two hooks."""
+
+from collections.abc import Callable
+
+Undo = Callable[[], object]
+
+
+def nothing_to_undo() -> None:
+    """The `Undo` of doing nothing."""
+
+
+class until_undone:  # Named and used as a function, like `contextlib.closing`.
+    """A block at whose end `undo` is called."""
+
+    def __init__(self, undo: Undo) -> None:
+        self._undo = undo
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._undo()
