@@ -1,6 +1,7 @@
 """`compare`: every way to ship a run, scored in one pass over the data."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lightning_snapshot.analysis.tasks import Classification, Regression
 from lightning_snapshot.base import arguments
 from lightning_snapshot.base.names import renamed_like
 from lightning_snapshot.ema.callback import EMACallback
+from lightning_snapshot.ensemble.core import Target
 from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
 from lightning_snapshot.ensemble.uncertainty import TASKS, Task
 from lightning_snapshot.storage.files import PathLike
@@ -33,6 +35,7 @@ def compare(
     train_dataloader: Iterable[Any] | None = None,
     metrics: Mapping[str, Metric] | None = None,
     unpack: Unpack | None = None,
+    target: Target | None = None,
     class_dim: int | None = None,
     ignore_index: int | None = -100,
     device: str | torch.device | None = None,
@@ -51,6 +54,7 @@ def compare(
         train_dataloader: Data on which to recalibrate the soup's BatchNorm.
         metrics: Further torchmetrics by name. They get probabilities or predicted values, and labels.
         unpack: Gives a batch's ``(inputs, labels)``, if its layout is unusual.
+        target: The submodule that gives the predictions, if the model has no `forward` or its steps go around it.
         class_dim: The dimension of classes, for outputs of more than two dimensions.
         ignore_index: A class label that is not scored.
         device: Where to run the members; by default where the model is.
@@ -68,7 +72,8 @@ def compare(
     if ema is not None:
         given = ema.averaged_state_dict() if isinstance(ema, EMACallback) else ema
         singles["ema"] = given if isinstance(given, Mapping) else load_weights(given)
-    everyone = SnapshotEnsembleModule(model, [*sources, *singles.values()])
+    build = partial(SnapshotEnsembleModule, model, target=target, class_dim=class_dim)
+    everyone = build([*sources, *singles.values()])
     everyone.to(everyone.device if device is None else arguments.device("device", device))
     collected = collect(
         everyone.member_outputs,
@@ -83,9 +88,7 @@ def compare(
     )
     has_variance = collected[0].values.shape[2] == 2
     scorer = Regression(has_variance=has_variance) if task == "regression" else Classification(task)
-    return Comparison(
-        model, sources, singles, Scoring(collected, scorer, seed), dict((metrics or {}).items()), task, class_dim
-    )
+    return Comparison(build, sources, singles, Scoring(collected, scorer, seed), dict((metrics or {}).items()), task)
 
 
 def _soup(model: nn.Module, sources: list[Source], train: Iterable[Any] | None, unpack: Unpack | None) -> Source:

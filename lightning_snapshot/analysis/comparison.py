@@ -1,9 +1,9 @@
 """The result of `compare`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_snapshot.analysis import plots
@@ -33,16 +33,15 @@ class Comparison(Table):
 
     def __init__(
         self,
-        model: nn.Module,
+        build: Callable[..., SnapshotEnsembleModule],
         snapshots: list[Source],
         singles: Mapping[str, Source],
         scoring: Scoring,
         metrics: Mapping[str, Metric],
         task: Task,
-        class_dim: int | None,
     ) -> None:
-        self._model, self._sources, self._scoring = model, [*snapshots, *singles.values()], scoring
-        self._task, self._class_dim, self._n = task, class_dim, len(snapshots)
+        self._build, self._sources, self._scoring = build, [*snapshots, *singles.values()], scoring
+        self._task, self._n = task, len(snapshots)
         n, loss = self._n, scoring.scorer.loss
         greedy_by_fold, greedy = scoring.greedy_subsets(n)
         self._members = {f"snapshot {index + 1}": [index] for index in range(n)}
@@ -63,9 +62,7 @@ class Comparison(Table):
     def build(self, name: str) -> SnapshotEnsembleModule:
         """The candidate of this row, ready to call or to give to a Trainer."""
         sources = [self._sources[index] for index in self._members[choice("name", name, list(self.rows))]]
-        return SnapshotEnsembleModule(
-            self._model, sources, average=self._scoring.scorer.average, class_dim=self._class_dim
-        )
+        return self._build(sources, average=self._scoring.scorer.average)
 
     def best(self) -> SnapshotEnsembleModule:
         """Build the winner."""

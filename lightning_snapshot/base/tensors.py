@@ -12,6 +12,11 @@ def is_fractional(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+def is_tracing() -> bool:
+    """Whether a graph is being recorded, by torch.compile, torch.export or torch.jit.trace."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which to add up values of `dtype`: at least float32."""
     if dtype.is_complex:

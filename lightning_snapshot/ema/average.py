@@ -104,26 +104,20 @@ class Average:
         """Which of this average's sets the model holds, if either."""
         if not isinstance(self.weights, Resting):
             return self.weights.holds if self.weights else None
-        found = self.weights.found_in(self.layout)
-        if self.awaits_model:
-            self.awaits_model = False
-            if found is None or not self.weights.sets["raw"]:
-                with until_undone(self._others_to_raw()):
-                    self.weights.sets["raw"] = WeightSet.of_live(self.weights.sets["ema"].weights_in(self.layout))
-                return self.found()
-            self.weights.holds = found
-        return found
+        self._pair_with_model()
+        return self.weights.found_in(self.layout)
 
     def hold(self, which: Which) -> Undo:
         """Make the model hold the set `which`. Before the first update, the average is the raw weights."""
-        if self.awaits_model:
-            self.found()
+        self._pair_with_model()
         undo_others, undo_own = self._others_to_raw(), self._hold_own(which if self.tally.updates else "raw")
         return lambda: (undo_own(), undo_others())
 
     def hold_for_scoring(self, use: Which) -> Undo:
         """`hold`, unless the user has chosen the model's present weights by loading them."""
-        if isinstance(self.weights, Resting) and (self.found() != self.weights.holds or self.weights.holds == use):
+        self._pair_with_model()
+        # In this order, since looking into the model may be collective, and one rank may test alone after `fit`.
+        if isinstance(self.weights, Resting) and (self.weights.holds == use or self.found() != self.weights.holds):
             return nothing_to_undo
         return self.hold(use)
 
@@ -162,6 +156,16 @@ class Average:
             self.weights.shadow.refresh()
             return {which: WeightSet.of(self.weights.parts(which), apart=False) for which in ("ema", "raw")}
         return self.weights.sets if self.weights else {"ema": WeightSet(), "raw": WeightSet()}
+
+    def _pair_with_model(self) -> None:
+        """Unless the model holds one of the sets that were loaded by hand, its weights are the raw ones."""
+        if self.awaits_model and isinstance(self.weights, Resting):
+            self.awaits_model = False
+            found = self.weights.found_in(self.layout)
+            self.weights.holds = found or "raw"
+            if found is None:
+                with until_undone(self._others_to_raw()):
+                    self.weights.sets["raw"] = WeightSet.of_live(self.weights.sets["ema"].weights_in(self.layout))
 
     def _hold_own(self, which: Which) -> Undo:
         if isinstance(self.weights, Resting):

@@ -41,7 +41,7 @@ class Checkpointing:
         average.reset()
         average.attach(model, self.trainer.strategy)
         restoration = Restoration(average, model, as_read, checkpoint)
-        restoration.restore(self._key, holds="raw" if is_fitting else None)
+        restoration.restore(self._key, holds="raw" if is_fitting else None, takes_over=self._use == "ema")
         checkpoint["callbacks"].pop(self._key, None)  # Or Lightning would copy it for `load_state_dict`.
         self.is_resuming = is_fitting
         if is_fitting and average is average.peers[-1]:  # The others may have needed the weights as loaded.

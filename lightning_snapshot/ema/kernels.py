@@ -93,12 +93,16 @@ class Lerp:
         with torch.inference_mode():
             for shadows, lives in self._direct:
                 foreach_lerp_(shadows, lives, weight)
-            for shadow, lives, careful in self._blocks:
-                live = (torch.cat(lives) if len(lives) > 1 else lives[0]).to(shadow)
-                shadow.lerp_(live, weight)
-                # Looking first is quicker on a CPU. Elsewhere it would make the host wait.
-                if careful and not (shadow.is_cpu and cmath.isfinite(shadow.sum().item())):
-                    torch.where(shadow.isfinite(), shadow, live, out=shadow)
+            for block in self._blocks:
+                _lerp_block(*block, weight)
+
+
+def _lerp_block(shadow: Tensor, lives: list[Tensor], careful: bool, weight: float) -> None:
+    live = (torch.cat(lives) if len(lives) > 1 else lives[0]).to(shadow)
+    shadow.lerp_(live, weight)
+    # Looking first is quicker on a CPU. Elsewhere it would make the host wait.
+    if careful and not (shadow.is_cpu and cmath.isfinite(shadow.sum().item())):
+        torch.where(shadow.isfinite(), shadow, live, out=shadow)
 
 
 def _pack(pairs: list[Pair]) -> tuple[Tensor, list[Tensor], bool]:

@@ -48,10 +48,16 @@ class Restoration:
             stored = cleaned(as_read["current_model_state"])
         self._raw = self._migrated(stored)
 
-    def restore(self, state_key: str, *, holds: Which | None) -> None:
-        """Give the average what the checkpoint has of it. `holds` is the set that the model will be given, if any."""
+    def restore(self, state_key: str, *, holds: Which | None, takes_over: bool) -> None:
+        """Give the average what the checkpoint has of it.
+
+        Args:
+            state_key: Where the checkpoint has its state.
+            holds: The set that the model will be given, if any.
+            takes_over: Whether it continues an average of Lightning's own callback.
+        """
         state = self._as_read["callbacks"].get(state_key)
-        if state is None and self._average.decides_for(self._model) and self._lightning_count:
+        if state is None and takes_over and self._lightning_count:
             state = self._from_lightning(self._lightning_count)
         if state is None:
             return

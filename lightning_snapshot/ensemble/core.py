@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.arguments import invalid, shares
 from lightning_snapshot.base.names import clean, listed
-from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.tensors import is_fractional, is_tracing
 from lightning_snapshot.base.undo import Undo, until_undone
 from lightning_snapshot.ensemble.banks import Bank, read_members
 from lightning_snapshot.ensemble.early_exit import run_until_sure
@@ -163,7 +163,7 @@ class Ensemble(nn.Module):
         if self.observer:
             self.observer(outputs)
         merged = self.merger(outputs, args, kwargs)
-        if not isinstance(merged, Tensor) and not torch.compiler.is_compiling():
+        if not isinstance(merged, Tensor) and not is_tracing():
             members.inputs.remember(outputs, merged)
         return merged
 

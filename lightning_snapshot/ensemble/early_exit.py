@@ -30,20 +30,20 @@ def run_until_sure(
     members = [member for member in reversed(range(len(shares))) if shares[member]]
     first = run(members[0], inputs)
     logits = _logits(first, size)
-    result = running = logits.to(wide(logits.dtype)).log_softmax(1)
-    rows, seen = torch.arange(size, device=logits.device), shares[members[0]]
+    # The logs of sums of probabilities, in units of the first member's share. They are normalised at the end.
+    result = running = logits.log_softmax(1, wide(logits.dtype))
+    rows, seen = torch.arange(size, device=logits.device), 1.0
     for member in members[1:]:
         best, second = running.topk(2).values.exp().unbind(1)
-        (unsure,) = (best - second < margin).nonzero(as_tuple=True)
+        (unsure,) = (best - second < margin * seen).nonzero(as_tuple=True)
         if not len(unsure):
             break
-        rows, total = rows.index_select(0, unsure), seen + shares[member]
+        rows, share = rows.index_select(0, unsure), shares[member] / shares[members[0]]
         inputs = map_tensors(lambda tensor: tensor.index_select(0, unsure.to(tensor.device)), inputs)  # noqa: B023
-        latest = _logits(run(member, inputs), len(rows)).log_softmax(1, result.dtype) + math.log(shares[member] / total)
-        running = torch.logaddexp(running.index_select(0, unsure) + math.log(seen / total), latest)
-        result, seen = result.index_copy(0, rows, running), total
-    if temperature != 1:
-        result = (result / temperature).log_softmax(1)
+        latest = _logits(run(member, inputs), len(rows)).log_softmax(1, result.dtype)
+        running = torch.logaddexp(running.index_select(0, unsure), latest if share == 1 else latest + math.log(share))
+        result, seen = result.index_copy(0, rows, running), seen + share
+    result = (result / temperature).log_softmax(1)
     return replaced(first, next(iter(tensors_in(first))), narrowed(result, logits.dtype))
 
 

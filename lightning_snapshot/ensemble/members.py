@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.structure import map_tensors, tensors_in
+from lightning_snapshot.base.tensors import is_tracing
 from lightning_snapshot.base.undo import Undo
 from lightning_snapshot.ensemble.banks import Assignment, Bank
 from lightning_snapshot.ensemble.guard import Guard
@@ -102,14 +103,12 @@ class Members:
 
     def run(self, module: nn.Module, inputs: Inputs, order: Sequence[int]) -> list[Any]:
         """The outputs of `module`, which is the model or a part of it, for the members in `order`."""
-        if torch.compiler.is_compiling():
-            return self._borrowing(module, inputs, order, watch=False)
+        if is_tracing():
+            return self._run_traced(module, inputs, order)
         with self.loan.lock:
             signature = (id(module), len(inputs.args), *inputs.kwargs)
-            watch = signature not in self._watched and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-            outputs = self._borrowing(module, inputs, order, watch=watch)
-            if watch:
-                self._watched.add(signature)
+            outputs = self._borrowing(module, inputs, order, watch=signature not in self._watched)
+            self._watched.add(signature)
             return outputs
 
     def stand_in(self, *, guarding: bool, afresh: bool) -> Undo:
@@ -134,6 +133,15 @@ class Members:
 
         return undo
 
+    def _run_traced(self, module: nn.Module, inputs: Inputs, order: Sequence[int]) -> list[Any]:
+        """A graph's tensors have no values to watch, and torch.compile cannot follow the lending of caches."""
+        if torch.compiler.is_dynamo_compiling() and (self._scratch.slots or self._extra):
+            return torch.compiler.disable(self.run)(module, inputs, order)  # type: ignore[no-any-return]
+        refuse_new_caches = self._scratch.note_blanks()
+        outputs = self._borrowing(module, inputs, order, watch=False)
+        refuse_new_caches()
+        return outputs
+
     def _borrowing(self, module: nn.Module, inputs: Inputs, order: Sequence[int], *, watch: bool) -> list[Any]:
         loan, scratch, (args, kwargs) = self.loan, self._scratch, inputs
         if scratch.slots and self._stand_ins is not None:
@@ -153,7 +161,7 @@ class Members:
 
     def _run_quickly(self, module: nn.Module, x: Tensor, order: Sequence[int]) -> list[Any]:
         """The common call, in which microseconds show. Skipping `nn.Module.__getattr__` pays for all the lending."""
-        is_eager = not torch.compiler.is_compiling()
+        is_eager = not is_tracing()
         outputs = []
         try:
             for member in order:

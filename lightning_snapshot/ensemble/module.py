@@ -1,9 +1,10 @@
 """`SnapshotEnsembleModule`: the ensemble as a LightningModule that runs the user's own steps."""
 
+from abc import ABCMeta
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, update_wrapper
-from typing import TYPE_CHECKING, Any, Literal, final
+from functools import partial, update_wrapper, wraps
+from typing import TYPE_CHECKING, Any, Literal
 
 import lightning.pytorch as pl
 import pytorch_lightning
@@ -24,7 +25,7 @@ from lightning_snapshot.training.strategies import check_strategy, is_sharded
 if TYPE_CHECKING:
     _Base = pl.LightningModule
 else:
-    _Base = nn.Module  # The two final classes below add a LightningModule.
+    _Base = nn.Module  # The two classes at the end add a LightningModule.
 
 _LIGHTNING_MODULES = (pl.LightningModule, pytorch_lightning.LightningModule)
 
@@ -43,34 +44,8 @@ _STAGE_HOOKS = [
 _SETUP_HOOKS = ["prepare_data", "setup", "teardown", "val_dataloader", "test_dataloader", "predict_dataloader"]
 
 
-class SnapshotEnsembleModule(_Base):
-    """Averages a model's predictions over snapshots of its weights.
-
-    Call it like the model, or give it to `Trainer.validate`, `test` or `predict`, which run the model's own
-    steps and hooks on the ensemble's output. It is a LightningModule of the same namespace as the model.
-
-    Args:
-        model: Supplies the code. Its weights, dtype and mode are left as they are.
-        snapshots: A callback's `.snapshots`, a folder, or a list of state dicts or of paths, oldest first.
-        average: ``"mean"``, ``"softmax"``, ``"sigmoid"``, ``"median"``, ``"gaussian"``, a callable on the
-            stacked output, or a mapping from output key to one of these.
-        class_dim: The dimension of classes, for ``"softmax"`` on more than two dimensions.
-        last: Use only this many of the newest snapshots.
-        weights: A weight for each snapshot in use.
-        target: The submodule, or several, whose output is averaged; by default the model itself.
-        loss_fn: ``loss_fn(output, *args, **kwargs)`` recomputes a loss that `forward` returns.
-        devices: Devices to spread the members over.
-        offload: Keep the members on the host, and bring in one at a time.
-        early_exit: With ``"softmax"``, stop for a sample once its two best classes are this far apart.
-        outside_target: What a step gets if it uses, outside the averaged call, weights that differ between members.
-        predict_uncertainty: A task. `predict_step` then returns its result paired with an `Uncertainty`.
-    """
-
-    def __new__(cls, model: object = None, *_: Any, **__: Any) -> "SnapshotEnsembleModule":
-        if cls is SnapshotEnsembleModule:
-            # One class cannot serve both namespaces: each Trainer would take the other's default hooks for overrides.
-            cls = _ForPytorchLightning if isinstance(model, pytorch_lightning.LightningModule) else _ForLightning
-        return object.__new__(cls)
+class _EnsembleModule(_Base):
+    """All of `SnapshotEnsembleModule` but the choice of namespace."""
 
     def __init__(
         self,
@@ -225,14 +200,40 @@ class SnapshotEnsembleModule(_Base):
         self._relay_hooks()
 
 
-if TYPE_CHECKING:
-    _ForLightning = _ForPytorchLightning = SnapshotEnsembleModule
-else:
+class SnapshotEnsembleModule(_EnsembleModule, pl.LightningModule, metaclass=ABCMeta):
+    """Averages a model's predictions over snapshots of its weights.
 
-    @final
-    class _ForLightning(SnapshotEnsembleModule, pl.LightningModule):
-        pass
+    Call it like the model, or give it to `Trainer.validate`, `test` or `predict`, which run the model's own
+    steps and hooks on the ensemble's output. It is a LightningModule of the same namespace as the model.
 
-    @final
-    class _ForPytorchLightning(SnapshotEnsembleModule, pytorch_lightning.LightningModule):
-        pass
+    Args:
+        model: Supplies the code. Its weights, dtype and mode are left as they are.
+        snapshots: A callback's `.snapshots`, a folder, or a list of state dicts or of paths, oldest first.
+        average: ``"mean"``, ``"softmax"``, ``"sigmoid"``, ``"median"``, ``"gaussian"``, a callable on the
+            stacked output, or a mapping from output key to one of these.
+        class_dim: The dimension of classes, for ``"softmax"`` on more than two dimensions.
+        last: Use only this many of the newest snapshots.
+        weights: A weight for each snapshot in use.
+        target: The submodule, or several, whose output is averaged; by default the model itself.
+        loss_fn: ``loss_fn(output, *args, **kwargs)`` recomputes a loss that `forward` returns.
+        devices: Devices to spread the members over.
+        offload: Keep the members on the host, and bring in one at a time.
+        early_exit: With ``"softmax"``, stop for a sample once its two best classes are this far apart.
+        outside_target: What a step gets if it uses, outside the averaged call, weights that differ between members.
+        predict_uncertainty: A task. `predict_step` then returns its result paired with an `Uncertainty`.
+    """
+
+    if not TYPE_CHECKING:
+
+        @wraps(_EnsembleModule.__init__)
+        def __new__(cls, model=None, *args, **kwargs):
+            if cls is SnapshotEnsembleModule and isinstance(model, pytorch_lightning.LightningModule):
+                return _ForPytorchLightning(model, *args, **kwargs)
+            return object.__new__(cls)
+
+
+if not TYPE_CHECKING:
+
+    @SnapshotEnsembleModule.register
+    class _ForPytorchLightning(_EnsembleModule, pytorch_lightning.LightningModule):
+        """One class cannot serve both namespaces: each Trainer would take the other's default hooks for overrides."""

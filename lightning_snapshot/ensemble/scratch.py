@@ -20,6 +20,10 @@ def _own_copy(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor if isinstance(tensor, nn.Parameter | Guard) else tensor.clone(), value)
 
 
+def _is_blank(value: Any) -> bool:
+    return value is None or (type(value) in (dict, list) and len(value) == 0)
+
+
 def _contents(value: Any) -> list[Any]:
     return [leaf for _, leaf in leaves(value)]
 
@@ -55,6 +59,12 @@ class Scratch:
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._modules = modules
         self.slots: list[_Slot] = []
+        self._blanks = [
+            (module, key)
+            for module in modules.values()
+            for key, value in {**vars(type(module)), **vars(module)}.items()
+            if _is_blank(value) and key not in _TORCH_ATTRIBUTES and not key.startswith("__")
+        ]
 
     def watch(self, member: int, skipped: Iterable[tuple[dict[str, Any], str]]) -> Callable[[], None]:
         """Note the modules' state. The returned function, called after the member has run, takes over what changed."""
@@ -88,6 +98,23 @@ class Scratch:
             self.take_back(member)
 
         return take_over
+
+    def note_blanks(self) -> Callable[[], None]:
+        """A cruder `watch` that can be traced. The returned function raises if an empty attribute has got tensors."""
+        blanks = [(module, key, getattr(module, key)) for module, key in self._blanks]
+        empty = [(module, key, value) for module, key, value in blanks if _is_blank(value)]
+
+        def refuse() -> None:
+            filled = [(module, key, value) for module, key, value in empty if tensors_in(getattr(module, key))]
+            for module, key, value in filled:
+                setattr(module, key, None if value is None else type(value)())
+            if filled:
+                raise RuntimeError(
+                    f"`forward` keeps tensors in `{filled[0][1]}`, which the members must not share. Call the "
+                    "ensemble once on real inputs before exporting or compiling it."
+                )
+
+        return refuse
 
     def enter(self, *, afresh: bool) -> None:
         """Note the model's own values. Unless `afresh`, the members go on from where they were."""

@@ -87,8 +87,7 @@ def read(path: PathLike, *, verify: bool = True) -> dict[str, Any]:
     filesystem, inner = fsspec.url_to_fs(location)
     if filesystem.isdir(inner):
         raise IsADirectoryError(
-            f"{location} is a folder, and a file is needed. If it is a sharded checkpoint, join it with "
-            "`python -m lightning.pytorch.utilities.consolidate_checkpoint`."
+            f"{location} is a folder, not a file. If it is a sharded checkpoint, resume it and save a whole one."
         )
     if not filesystem.exists(inner):
         raise FileNotFoundError(f"{location} does not exist. If its folder was moved, use the new path.")

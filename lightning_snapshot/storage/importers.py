@@ -64,6 +64,8 @@ def main_weights(contents: State) -> State | None:
 
 def holdings(contents: State, path: object, name: str | None = None) -> Holdings:
     """Tell which tool wrote `contents`, and where it put each set."""
+    if "pytorch-lightning_version" in contents and "state_dict" not in contents:
+        raise ValueError(f"{path} is part of a sharded checkpoint. Resume that, and save a whole one.")
     if states := average_states(contents):
         return _from_our_checkpoint(contents["state_dict"], states, name)
     if header := header_of(contents, path):

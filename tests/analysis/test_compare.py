@@ -71,6 +71,13 @@ def test_classification_rows_from_one_pass_over_shuffled_data():
     assert result._repr_html_().count("<tr>") == 9
 
 
+def test_a_module_with_no_forward_is_compared_through_its_target():
+    model, states = nn.ModuleDict({"net": layers()}), members_of(Net())
+    result = compared(model, states, target="net")
+    assert result.rows == compared(Net(), states).rows
+    assert_near(result.build("last 3")(X), log_mean_softmax(one_by_one(Net, states, lambda member: member(X))))
+
+
 def shaped(shape, count=3):
     model = Shaped(shape)
     states = members_of(model, count)

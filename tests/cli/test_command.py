@@ -50,6 +50,13 @@ def test_inspect_fails_on_a_damaged_or_missing_file(states, capsys):
     assert f"{second.name}, {first.name}" in capsys.readouterr().err
 
 
+def test_inspect_does_not_vouch_for_a_sharded_checkpoint(states, capsys):
+    os.mkdir("sharded.ckpt")
+    torch.save({key: value for key, value in read("last.ckpt").items() if key != "state_dict"}, "sharded.ckpt/meta.pt")
+    assert main(["inspect", "sharded.ckpt"]) == 1
+    assert "part of a sharded checkpoint" in capsys.readouterr().out
+
+
 def test_inspect_prints_no_control_characters(capsys):
     torch.save({"\x1b[2Jweight": torch.ones(1)}, "odd.pt")
     assert main(["inspect", "odd.pt"]) == 0

@@ -168,6 +168,35 @@ def test_members_never_share_a_cache_kept_on_the_module():
     assert not model.buffer.any()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # torch.compile's remarks on where it breaks the graph.
+@pytest.mark.parametrize("how", ["compile", "export"])
+@pytest.mark.parametrize("called_first", [False, True])
+def test_members_share_no_cache_in_a_graph_either(how, called_first):
+    class Memo(Net):
+        doubled = None
+
+        def forward(self, x):
+            if self.doubled is None:
+                self.doubled = 2 * self.net[3].bias
+            return self.net(x) + self.doubled
+
+    ensemble, truth = ensemble_and_truth(Memo)
+    torch.compiler.reset()
+
+    def record():
+        if how == "compile":
+            return torch.compile(ensemble, backend="aot_eager")
+        return torch.export.export(ensemble.to_module(), (X,)).module()
+
+    if not called_first:
+        with pytest.raises(RuntimeError, match=r"`doubled`.*Call the ensemble once"):
+            record()(X)
+    ensemble(X)
+    graph = record()
+    assert_near([graph(X), graph(X), graph(X), ensemble(X)], [truth] * 4)
+    assert ensemble.ensemble.model.doubled is None
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

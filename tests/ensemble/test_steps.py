@@ -140,6 +140,16 @@ def test_a_plain_module_predicts_and_a_missing_step_is_lightnings_error():
         trainer().test(ensemble, loader())
 
 
+def test_a_subclass_is_still_a_lightning_module():
+    class Doubling(SnapshotEnsembleModule):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    states = members_of(layers())
+    (output,) = trainer().predict(Doubling(layers(), states, average="softmax"), torch.utils.data.DataLoader(X, 32))
+    assert_near(output, 2 * truth_of(states, layers))
+
+
 def stepping(step):
     class Model(Net):
         def predict_step(self, batch):

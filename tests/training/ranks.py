@@ -113,6 +113,14 @@ class CpuFsdp1(FSDPStrategy):
         with fsdp.FullyShardedDataParallel.state_dict_type(self.model, fsdp.StateDictType.FULL_STATE_DICT):
             return self.model.state_dict()
 
+    def optimizer_state(self, optimizer):
+        if self._state_dict_type == "sharded":
+            return super().optimizer_state(optimizer)
+        # Offloading from the CPU copies nothing, so Adam's second moment would overwrite its first.
+        wrapper, config = fsdp.FullyShardedDataParallel, fsdp.FullOptimStateDictConfig(offload_to_cpu=False)
+        with wrapper.state_dict_type(self.model, fsdp.StateDictType.FULL_STATE_DICT, None, config):
+            return wrapper.optim_state_dict(self.model, optimizer)
+
 
 SETUPS = {
     "ddp": lambda: (Split, "ddp", False),
@@ -282,6 +290,10 @@ def second_fit_and_an_exception():
         parallel(ema, trace, max_epochs=1).fit(model)
         near(state_of(model), average_of(trace.states, warm(0.6)))
         assert ema.num_updates == 12
+        if dist.get_rank() == 0:
+            trainer(ema).test(model, loader(1), verbose=False)
+            near(model.losses[-1], loss_of(average_of(trace.states, warm(0.6))))
+        dist.barrier()
 
 
 def ensembles_and_metrics():
