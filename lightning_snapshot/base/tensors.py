@@ -12,9 +12,15 @@ def is_fractional(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+def is_recording_python() -> bool:
+    """Whether a graph is being recorded from Python that really runs, as by torch.export or torch.jit.trace."""
+    is_exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return is_exporting or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
 def is_tracing() -> bool:
-    """Whether a graph is being recorded, by torch.compile, torch.export or torch.jit.trace."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    """Whether a graph is being recorded in any way, torch.compile's reading of bytecode included."""
+    return torch.compiler.is_compiling() or is_recording_python()
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

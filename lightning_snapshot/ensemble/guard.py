@@ -12,6 +12,7 @@ from lightning_snapshot.base.structure import leaves
 
 _DESCRIPTIONS = frozenset(
     "__len__ __hash__ size dim numel nelement element_size is_floating_point is_complex get_device "  # noqa: SIM905
+    "stride storage_offset untyped_storage is_contiguous is_inference is_conj is_neg _is_view "  # torch.compile asks.
     "requires_grad_ new_empty new_zeros new_ones new_full new_tensor empty_like zeros_like ones_like".split()
 )
 _VIEWS_OF_VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.structure import map_tensors, tensors_in
-from lightning_snapshot.base.tensors import is_tracing
+from lightning_snapshot.base.tensors import is_recording_python, is_tracing
 from lightning_snapshot.base.undo import Undo
 from lightning_snapshot.ensemble.banks import Assignment, Bank
 from lightning_snapshot.ensemble.guard import Guard
@@ -135,7 +135,8 @@ class Members:
 
     def _run_traced(self, module: nn.Module, inputs: Inputs, order: Sequence[int]) -> list[Any]:
         """A graph's tensors have no values to watch, and torch.compile cannot follow the lending of caches."""
-        if torch.compiler.is_dynamo_compiling() and (self._scratch.slots or self._extra):
+        # After a graph break this may run eagerly, between compiled calls, so ask for what is not torch.compile.
+        if (self._scratch.slots or self._extra) and not is_recording_python():
             return torch.compiler.disable(self.run)(module, inputs, order)  # type: ignore[no-any-return]
         refuse_new_caches = self._scratch.note_blanks()
         outputs = self._borrowing(module, inputs, order, watch=False)

@@ -101,6 +101,7 @@ def test_complex_weights_are_averaged():
     assert_near(torch.view_as_real(ema.averaged_state_dict()["net.filter"]), average_of(as_real, 0.7)["w"])
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
 def test_a_compiled_lightning_module_is_averaged():
     model = Net()
     ema, trace = EMACallback(0.7, warmup=None), Trace()

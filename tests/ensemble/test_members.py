@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -15,6 +16,7 @@ from torch import nn
 from lightning_snapshot import SnapshotEnsembleCallback, SnapshotEnsembleModule, compare
 from tests.support import (
     ENV,
+    IS_OLD_TORCH,
     Net,
     assert_near,
     assert_same,
@@ -31,6 +33,7 @@ from tests.support import (
 )
 
 X = batch_of(1)[0]
+export = partial(torch.export.export, strict=False)  # The default, except in the oldest torch.
 
 
 def ensemble_and_truth(make=Net, call=lambda model: model(X), **options):
@@ -186,7 +189,7 @@ def test_members_share_no_cache_in_a_graph_either(how, called_first):
     def record():
         if how == "compile":
             return torch.compile(ensemble, backend="aot_eager")
-        return torch.export.export(ensemble.to_module(), (X,)).module()
+        return export(ensemble.to_module(), (X,)).module()
 
     if not called_first:
         with pytest.raises(RuntimeError, match=r"`doubled`.*Call the ensemble once"):
@@ -335,10 +338,8 @@ def test_exported_compiled_and_traced_ensembles_give_the_same_outputs(how, optio
     before = state_of(model)
     torch.compiler.reset()
     shipped = {
-        "export": lambda: torch.export.export(
-            plain, (X,), dynamic_shapes={"args": ({0: torch.export.Dim.AUTO},)}
-        ).module(),
-        "compile": lambda: torch.compile(ensemble, fullgraph=True, backend="aot_eager"),
+        "export": lambda: export(plain, (X,), dynamic_shapes={"args": ({0: torch.export.Dim.AUTO},)}).module(),
+        "compile": lambda: torch.compile(ensemble, fullgraph=not IS_OLD_TORCH, backend="aot_eager"),
         "trace": lambda: torch.jit.trace(plain, X),
     }[how]()
     assert_near([shipped(x), shipped(x)], [ensemble(x)] * 2)
@@ -346,12 +347,24 @@ def test_exported_compiled_and_traced_ensembles_give_the_same_outputs(how, optio
     assert (model.training, model.net[0].weight.requires_grad) == (training, True)
 
 
+@pytest.mark.parametrize("target", [None, "net"])
+def test_a_model_that_breaks_the_graph_still_compiles_to_the_same_outputs(target):
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    ensemble, truth = ensemble_and_truth(lambda: Net(lambda: layers().insert(2, Branching())), target=target)
+    torch.compiler.reset()
+    compiled = torch.compile(ensemble, backend="aot_eager")
+    assert_near([compiled(X), compiled(X), ensemble(X)], [truth] * 3)
+
+
 SHIPPING = """
 import torch
 from lightning_snapshot import SnapshotEnsembleModule
 from tests.support import Net, batch_of
 ensemble = SnapshotEnsembleModule(Net(), "snapshots", average="softmax")
-torch.export.save(torch.export.export(ensemble.to_module(), (batch_of(1)[0],)), "ensemble.pt2")
+torch.export.save(torch.export.export(ensemble.to_module(), (batch_of(1)[0],), strict=False), "ensemble.pt2")
 """
 
 
