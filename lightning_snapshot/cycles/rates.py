@@ -20,9 +20,9 @@ def intended_peaks(optimizers: Sequence[Optimizer], schedulers: Sequence[Any], m
     """The top learning rate of each group. By now a scheduler may have scaled ``"lr"`` down for its warm-up."""
     peaks = []
     for optimizer in optimizers:
-        tops = [
-            float(group.get("max_lr", group.get("initial_lr", group["lr"])) or 0) for group in optimizer.param_groups
-        ]
+        for group in optimizer.param_groups:  # As torch's schedulers do, in case the optimizer is used again.
+            group.setdefault("initial_lr", float(group["lr"] or 0))
+        tops = [float(group.get("max_lr", group["initial_lr"])) for group in optimizer.param_groups]
         for scheduler in (part for outer in schedulers if outer.optimizer is optimizer for part in _members(outer)):
             if isinstance(scheduler, CyclicLR):
                 tops[: len(scheduler.max_lrs)] = map(float, scheduler.max_lrs)

@@ -1,5 +1,6 @@
 """One average through its life: not yet started, following training, or at rest between runs."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -43,6 +44,11 @@ class Average:
         self.tally = tally or Tally()
         self.weights: Swap | Resting | None = weights
         self.awaits_model = False
+
+    def continue_from(self, other: "Average") -> None:
+        """Take another average's counters, resting weights and model."""
+        self.reset(copy.copy(other.tally), copy.copy(other.weights))
+        self.model, self._strategy, self._layout = other.model, other._strategy, other._layout
 
     def attach(self, model: nn.Module | None, strategy: Any = None) -> None:
         """Follow this model from now on."""

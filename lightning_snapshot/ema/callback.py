@@ -240,6 +240,13 @@ class EMACallback(LeadingCallback):
             state.load_portable(self._average, portable)
         return self._average
 
+    def _succeed(self, predecessor: "EMACallback") -> None:
+        if predecessor._checkpointing:
+            predecessor._checkpointing.retire()
+            predecessor._checkpointing = None
+        if self._current().weights is None:
+            self._average.continue_from(predecessor._current())
+
     def _meet_peers(self, trainer: Trainer) -> Average:
         averages = _averages_of(trainer)
         _check_compatible(averages)

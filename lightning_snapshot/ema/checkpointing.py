@@ -26,7 +26,7 @@ class Checkpointing:
 
     def __init__(self, trainer: Trainer, average: Average, use: Which, key: str, settle: Callable[[], object]) -> None:
         self.trainer, self._average, self._use, self._key, self._settle = trainer, average, use, key, settle
-        self.is_saving = self.is_resuming = False
+        self.is_saving = self.is_resuming = self._is_retired = False
         self._as_read: Checkpoint | None = None  # As it was before the module's `on_load_checkpoint`.
         intercept(trainer, "save_checkpoint", self._save)
         intercept(trainer.strategy, "save_checkpoint", self._label)
@@ -47,9 +47,13 @@ class Checkpointing:
         if is_fitting and average is average.peers[-1]:  # The others may have needed the weights as loaded.
             restoration.put_raw_weights()
 
+    def retire(self) -> None:
+        """Stand aside for good."""
+        self._is_retired = True
+
     @property
     def _decides(self) -> bool:
-        return self._average.decides_for(self.trainer.lightning_module)
+        return not self._is_retired and self._average.decides_for(self.trainer.lightning_module)
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._settle()
@@ -68,5 +72,5 @@ class Checkpointing:
 
     def _load(self, load: Callable[..., Checkpoint], *args: Any, **kwargs: Any) -> Checkpoint:
         checkpoint = load(*args, **kwargs)
-        self._as_read = shallow_copy(checkpoint) if "callbacks" in checkpoint else None
+        self._as_read = shallow_copy(checkpoint) if "callbacks" in checkpoint and not self._is_retired else None
         return checkpoint

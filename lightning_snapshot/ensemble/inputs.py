@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_snapshot.base.structure import leaves, map_leaves, tensors_in
-from lightning_snapshot.base.tensors import identity, is_fractional, same
+from lightning_snapshot.base.tensors import identity, is_fractional, is_tracing, same
 
 _SAFE_TO_SHARE = (
     type(None),
@@ -63,7 +63,7 @@ class InputCopier:
                 for original, result in copies:
                     if original is leaf:
                         return result
-                own = self._own_state(member, leaf) if self._carried else leaf
+                own = self._own_state(member, leaf) if not is_tracing() and self._carried else leaf
                 copies.append((leaf, own.clone() if device is None else own.to(device, copy=True)))
                 return copies[-1][1]
             return leaf if isinstance(leaf, _SAFE_TO_SHARE) or callable(leaf) else copy.deepcopy(leaf)

@@ -1,6 +1,7 @@
 """The base of the package's callbacks."""
 
 import gc
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
@@ -22,7 +23,7 @@ def callbacks_of(trainer: pl.Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
-class LeadingCallback(_Callback):
+class LeadingCallback(_Callback, ABC):
     """A callback that runs before the user's own, so that what they see never depends on the order given."""
 
     def __init__(self) -> None:
@@ -34,13 +35,22 @@ class LeadingCallback(_Callback):
         return 2
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        """Refuse an unsupported strategy, and move to the front."""
+        """Refuse an unsupported strategy, take over from a callback that this one replaces, and move to the front."""
         if stage == "fit":
             check_strategy(trainer.strategy, type(self).__name__)
+        # A module's `configure_callbacks` makes new callbacks for every call of `fit` or `test`.
+        earlier = vars(trainer).setdefault("_lightning_snapshot_callbacks", {})
+        predecessor, earlier[self.state_key] = earlier.get(self.state_key), self
+        if predecessor is not None and predecessor not in callbacks_of(trainer):
+            self._succeed(predecessor)
         # A new list, because Lightning is looping over the present one.
         vars(trainer)["callbacks"] = sorted(
             callbacks_of(trainer), key=lambda other: other._place if isinstance(other, LeadingCallback) else 3
         )
+
+    @abstractmethod
+    def _succeed(self, predecessor: Any) -> None:
+        """Go on from where a callback of the same kind stopped, unless this one has a past of its own."""
 
     def _launching_trainers(self) -> list[pl.Trainer]:
         """The Trainers that have sent this callback to workers. Lightning never introduces them to it."""

@@ -2,7 +2,7 @@
 
 import copy
 import posixpath
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -16,7 +16,7 @@ from lightning_snapshot.storage.formats import FORMAT, check_format
 from lightning_snapshot.training.callback import LeadingCallback
 
 
-class RecordingCallback(LeadingCallback, ABC):
+class RecordingCallback(LeadingCallback):
     """Looks after a run's folder and files through resumes, failures and worker processes.
 
     Attributes:
@@ -83,6 +83,10 @@ class RecordingCallback(LeadingCallback, ABC):
     def _load(self, state: dict[str, Any]) -> None:
         check_format(state, f"The {type(self).__name__}'s state")
         self._series, self._progress = Series.from_state(state["series"]), state["progress"]
+
+    def _succeed(self, predecessor: "RecordingCallback") -> None:
+        if self._current() is None:
+            self._series, self._progress = predecessor._current(), predecessor._progress
 
     def _forget_run(self) -> None:
         self._series, self._progress = None, {}

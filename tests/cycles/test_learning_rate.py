@@ -213,6 +213,14 @@ def test_a_rate_set_by_hand_is_overridden():
     assert_cycles(cycles, run(cycles, model=ByHand(), max_epochs=2), [4, 4])
 
 
+def test_an_optimizer_that_is_used_again_keeps_its_peak():
+    model = Net()
+    optimizer = model.configure_optimizers()
+    model.configure_optimizers = lambda: optimizer
+    run(SnapshotEnsembleCallback(2), model=model, max_epochs=1)
+    assert run(SnapshotEnsembleCallback(2), model=model, max_epochs=1).first_lrs == pytest.approx(cosine([2, 2]))
+
+
 def test_a_scheduler_that_gives_absolute_rates_needs_max_lr():
     with pytest.raises(ValueError, match="Give SnapshotEnsembleCallback a `max_lr`"):
         run(

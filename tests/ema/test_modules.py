@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
 from torch.nn.utils import parametrizations, prune
 
 from lightning_snapshot import EMACallback
@@ -200,6 +201,18 @@ def test_spectral_norm_keeps_its_unit_vectors(wrap):
     vectors = [key for key in states[0] if key.endswith(("_u", "_v"))]
     assert len(vectors) == 2
     assert_near(ema.averaged_state_dict(), average_of(states, 0.7) | {key: states[-1][key] for key in vectors})
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|reduce_range)")
+def test_quantization_ranges_stay_live():
+    def quantizing():
+        net = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 3))
+        net.qconfig = quantization.get_default_qat_qconfig("x86", version=0)
+        return quantization.prepare_qat(net)
+
+    ema = EMACallback()
+    trainer(ema, max_epochs=1).fit(Net(quantizing))
+    assert list(ema.state_dict()["shadow"]) == ["net.1.weight", "net.1.bias"]
 
 
 @pytest.mark.parametrize("hook", ["train_epoch_end", "validation_epoch_start"])

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 
-from lightning_snapshot import EMACallback, load_weights
+from lightning_snapshot import EMACallback, SnapshotEnsembleCallback, load_weights
 from tests.support import (
     Boom,
     Net,
@@ -144,6 +144,24 @@ def test_a_second_fit_goes_on_from_the_raw_weights():
     fit.fit(alone)
     assert_same(ema.raw_state_dict(), state_of(alone))
     assert_near(state_of(model), average_of(trace.states, warm(0.8)))
+
+
+def test_callbacks_that_the_module_makes_anew_for_each_call_lose_nothing():
+    class SelfConfiguring(Net):
+        def configure_callbacks(self):
+            return [EMACallback(0.8), SnapshotEnsembleCallback(cycle_steps=2)]
+
+    model, trace = SelfConfiguring(), Trace()
+    fit = trainer(trace, max_epochs=1)
+    fit.fit(model)
+    fit.test(model, loader(), verbose=False)
+    fit.save_checkpoint("tested.ckpt")
+    assert_same(load_weights("tested.ckpt", "raw"), trace.states[-1])
+    fit.fit_loop.max_epochs = 2
+    fit.fit(model)
+    fit.save_checkpoint("light.ckpt", weights_only=True)
+    assert_near([state_of(model), load_weights("light.ckpt")], [average_of(trace.states, warm(0.8))] * 2)
+    assert [snapshot.step for snapshot in fit.callbacks[1].snapshots] == [2, 4, 6, 8]
 
 
 def test_a_forward_between_fits_does_not_restart_the_average():

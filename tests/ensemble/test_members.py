@@ -359,6 +359,18 @@ def test_a_model_that_breaks_the_graph_still_compiles_to_the_same_outputs(target
     assert_near([compiled(X), compiled(X), ensemble(X)], [truth] * 3)
 
 
+@pytest.mark.skipif(IS_OLD_TORCH, reason="needs a newer torch.compile")
+def test_keyword_arguments_and_structured_outputs_compile_to_one_graph():
+    class Structured(Net):
+        def forward(self, x, scale):
+            return scale * self.net(x), {"hidden": self.net[0](x)}
+
+    ensemble = SnapshotEnsembleModule(Structured(), members_of(Net()))
+    expected = ensemble(X, scale=2.0)
+    torch.compiler.reset()
+    assert_near(torch.compile(ensemble, fullgraph=True, backend="aot_eager")(X, scale=2.0), expected)
+
+
 SHIPPING = """
 import torch
 from lightning_snapshot import SnapshotEnsembleModule

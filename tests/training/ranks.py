@@ -343,6 +343,7 @@ def headline(strategy, namespace="lightning", shard=""):
     ensemble = SnapshotEnsembleModule(model, cycles.snapshots, average="softmax")
     trainer(namespace=namespace).test(ensemble, loader(1), verbose=False)
     near(model.losses[-1], cross_entropy(log_mean_softmax(one_by_one(kind, states[4::4], lambda m: m(X))), Y).item())
+    parallel(strategy=strategy, namespace=namespace).test(ensemble, loader(1), verbose=False)
     parallel(ema, strategy=strategy, namespace=namespace, max_epochs=1).fit(model)
     assert ema.num_updates == 12
     near(state_of(model), ema.averaged_state_dict())
