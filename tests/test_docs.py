@@ -31,6 +31,7 @@ def blocks(page, language):
 
 
 @pytest.mark.filterwarnings("ignore:Starting from v1.9.0, `tensorboardX`", "ignore:GPU available but not used")
+@pytest.mark.filterwarnings("ignore:.*overrides the module's StepLR")  # BoringModel has one.
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_examples_of_each_page_run(page):
     model, data, ema, cycles = Classifier(conv_net(4)), Mnist1d(128), EMACallback(), SnapshotEnsembleCallback(4)

@@ -47,7 +47,7 @@ class Average:
 
     def continue_from(self, other: "Average") -> None:
         """Take another average's counters, resting weights and model."""
-        self.reset(copy.copy(other.tally), copy.copy(other.weights))
+        self.reset(copy.copy(other.tally), copy.copy(other.weights) if isinstance(other.weights, Resting) else None)
         self.model, self._strategy, self._layout = other.model, other._strategy, other._layout
 
     def attach(self, model: nn.Module | None, strategy: Any = None) -> None:
