@@ -94,7 +94,8 @@ class Ensemble(nn.Module):
         self.observer: Callable[[list[Any]], None] | None = None
         self._borrowed, self.targets = (model,), targets
         self._extra = {module: [extra[key] for extra in extras] for key, module in places.extra.items()}
-        self._kind: dict[str, Any] = {private.DEVICE: like.device, private.DTYPE: like.dtype}
+        dtype = vars(model).get(private.DTYPE, like.dtype)
+        self._kind: dict[str, Any] = {private.DEVICE: like.device, private.DTYPE: dtype}
         # A module made for a sampler may have no `forward`. Calling the ensemble then calls its target.
         has_forward = "forward" in vars(model) or type(model).forward.__qualname__ not in _PLACEHOLDER_FORWARDS
         self._entry = (model if has_forward or len(targets) > 1 else targets[0],)
@@ -145,6 +146,10 @@ class Ensemble(nn.Module):
             take_back()
 
         return undo
+
+    def restore_submodules(self) -> None:
+        """Undo the model's replacing of submodules whose weights the members bring."""
+        self._members.skeleton.restore()
 
     def _redirected(self, target: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return own(*args, **kwargs) if self._members.loan.in_member else self._averaged(target, args, kwargs)

@@ -19,6 +19,7 @@ from lightning_snapshot.ensemble.guard import Guard
 from lightning_snapshot.ensemble.inputs import InputCopier, Inputs, refuse_caches
 from lightning_snapshot.ensemble.places import modules_but_metrics
 from lightning_snapshot.ensemble.scratch import Scratch
+from lightning_snapshot.ensemble.skeleton import Skeleton
 
 
 class Loan:
@@ -77,6 +78,7 @@ class Members:
     ) -> None:
         modules = modules_but_metrics(model)
         self.loan, self.inputs, self._scratch = Loan.of(model), InputCopier(), Scratch(modules)
+        self.skeleton = Skeleton(model, modules)
         self._extra, self._kind, self._offload = extra, kind, offload
         self._homes = [None if offload else bank.home for bank in own]
         replicas = {bank.home: bank.assignments() for bank in shared} if len(shared) > 1 else {}
@@ -106,6 +108,7 @@ class Members:
         if is_tracing():
             return self._run_traced(module, inputs, order)
         with self.loan.lock:
+            self.skeleton.check()
             signature = (id(module), len(inputs.args), *inputs.kwargs)
             outputs = self._borrowing(module, inputs, order, watch=signature not in self._watched)
             self._watched.add(signature)

@@ -148,6 +148,7 @@ class _EnsembleModule(_Base):
         self._starting = True
         if "setup" in self._relayed:
             self._relay("setup", stage)
+            self.ensemble.restore_submodules()  # Some modules build their layers anew for every stage.
         # As children, the metrics follow the Trainer's device, and `self.log` can find them.
         self.metrics = nn.ModuleList(m for m in self.ensemble.model.modules() if isinstance(m, Metric))
 

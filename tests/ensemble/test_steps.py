@@ -150,6 +150,27 @@ def test_a_subclass_is_still_a_lightning_module():
     assert_near(output, 2 * truth_of(states, layers))
 
 
+@pytest.mark.parametrize("rebuild", [lambda _: layers(), lambda net: torch.compile(net, backend="eager")])
+def test_a_module_that_rebuilds_or_wraps_its_layers_in_setup_still_runs_the_members(rebuild):
+    class Rebuilding(Net):
+        def setup(self, stage):
+            self.net = rebuild(self.net)
+
+    model, states = Rebuilding(), members_of(Net())
+    before = list(model.parameters())
+    outputs = trainer().predict(SnapshotEnsembleModule(model, states, average="softmax"), loader())
+    assert_near(torch.cat(outputs), truth_of(states))
+    assert_same(list(model.parameters()), before)
+
+
+def test_a_submodule_that_was_replaced_afterwards_is_an_error():
+    model = Net()
+    ensemble = SnapshotEnsembleModule(model, members_of(model))
+    model.net[3] = nn.Linear(6, 3)
+    with pytest.raises(RuntimeError, match=r"net\.3 has been replaced"):
+        ensemble(X)
+
+
 def stepping(step):
     class Model(Net):
         def predict_step(self, batch):
