@@ -50,7 +50,7 @@ def floor(net):
 PEERS = {"timm": with_timm, "ema-pytorch": with_ema_pytorch, "swa_utils": with_swa_utils}
 
 
-def added_ms(net, callbacks, steps, rounds=3, **options):
+def added_ms(net, callbacks, steps, rounds=5, **options):
     """For each maker of a callback, the milliseconds by which it lengthens a step."""
     contenders = {
         name: lambda make=make: step_times(net, [make()], steps, **options) for name, make in callbacks.items()

@@ -1,5 +1,6 @@
 """Timing contenders in turn, so that drift in the machine hits all alike."""
 
+import gc
 import logging
 import time
 import warnings
@@ -77,6 +78,7 @@ class Stepping(L.LightningModule):
 
 def step_times(net, callbacks, steps, between_steps=lambda: None, **options):
     """The seconds of each step of a real `fit`, after three to warm up."""
+    gc.collect()  # Earlier Trainers refer to themselves, and each may hold copies of the model.
     module = Stepping(net, between_steps)
     trainer(*callbacks, max_steps=steps + 4, **options).fit(module)
     return module.times[3:]
