@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_snapshot.base import arguments
-from lightning_snapshot.ensemble.averaging import class_dimension
+from lightning_snapshot.ensemble.averaging import classes_last
 from lightning_snapshot.ensemble.uncertainty import TASKS, Task
 
 
@@ -34,8 +34,7 @@ class _PairwiseMetric(Metric):
             raise ValueError(f"Expected `member_outputs` of {self.n_members} members, but got {tuple(outputs.shape)}.")
         if self.task != "multiclass":
             return outputs.detach()
-        dim = class_dimension(outputs.shape[1:], self.class_dim)
-        return outputs.detach().movedim(dim + (dim >= 0), -1)
+        return classes_last(outputs.detach(), self.class_dim)
 
     def compute(self) -> Any:
         matrix = self._matrix().float()

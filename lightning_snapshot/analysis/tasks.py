@@ -43,8 +43,7 @@ def to_elements(stacked: Any, labels: Any, task: Task, class_dim: int | None, ig
     tensors = {path: t.detach().to("cpu", wide(t.dtype)) for path, t in tensors_in(stacked).items() if is_fractional(t)}
     prediction, truth = tensors[prediction_path(stacked)], torch.as_tensor(labels).cpu()
     if task == "multiclass":
-        dim = averaging.class_dimension(prediction.shape[1:], class_dim)
-        values = prediction.movedim(dim + (dim >= 0), -1).log_softmax(-1)
+        values = averaging.classes_last(prediction, class_dim).log_softmax(-1)
     elif task != "regression":
         values = torch.stack([logsigmoid(-prediction), logsigmoid(prediction)], -1)
     elif len(tensors) == 2 and len({tensor.shape for tensor in tensors.values()}) == 1:

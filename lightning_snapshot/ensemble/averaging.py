@@ -94,3 +94,9 @@ def class_dimension(shape: Sequence[int], class_dim: int | None) -> int:
             '`average="sigmoid"` for binary logits and `"mean"` for regression, or add a batch dimension.'
         )
     return dim
+
+
+def classes_last(stacked: Tensor, class_dim: int | None) -> Tensor:
+    """The members' stacked logits, with their `class_dimension` moved to the end."""
+    dim = class_dimension(stacked.shape[1:], class_dim)
+    return stacked.movedim(dim + (dim >= 0), -1)

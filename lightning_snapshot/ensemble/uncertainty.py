@@ -50,8 +50,7 @@ def uncertainty(
     if task == "regression":
         return Uncertainty(None, None, spread(stacked))
     if task == "multiclass":
-        dim = averaging.class_dimension(stacked.shape[1:], class_dim)
-        probabilities = stacked.movedim(dim + (dim >= 0), -1).softmax(-1)
+        probabilities = averaging.classes_last(stacked, class_dim).softmax(-1)
     else:
         probabilities = torch.stack([(-stacked).sigmoid(), stacked.sigmoid()], -1)
     mean = averaging.mean(probabilities, shares)
