@@ -1,9 +1,8 @@
 # Each target sets up what it needs in a virtual environment of its own.
 PYTHON ?= python3
-PINS ?=
 ARGS ?=
 
-.PHONY: demo test lint bench paper gpu test-peers test-oldest test-install notebooks
+.PHONY: demo test lint bench paper gpu test-peers test-install notebooks
 
 demo: .venv/ready
 	.venv/bin/python -m examples.quickstart
@@ -21,7 +20,7 @@ notebooks: .venv/ready
 
 # Builds the wheel and the sdist, installs each and a clone into new environments, and runs the README's example there.
 test-install: .venv/ready
-	PINS='$(PINS)' .venv/bin/pytest tests/installing.py
+	.venv/bin/pytest tests/installing.py
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
@@ -37,12 +36,8 @@ gpu: .venv-bench/ready
 	.venv-bench/bin/pytest -m gpu
 	.venv-bench/bin/python -m benchmarks --device cuda $(ARGS)
 
-test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest -n 2 --dist worksteal $(ARGS)
-
-.venv/ready: PACKAGES = -e '.[dev]' $(PINS)
+.venv/ready: PACKAGES = -e '.[dev]'
 .venv-bench/ready: PACKAGES = -e '.[test,bench]'
-.venv-oldest/ready: PACKAGES = -e '.[test]' torch==2.7.0 lightning==2.6.0 pytorch-lightning==2.6.0 torchmetrics==1.6.0
 
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -26,7 +26,7 @@ def cifar_resnet(depth):
     widths = [16] + [width for width in (16, 32, 64) for _ in range((depth - 2) // 6)]
     stem = [nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
-    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
+    return nn.Sequential(*stem, *map(Block, widths, widths[1:], strict=False), *head)
 
 
 def resnet50():

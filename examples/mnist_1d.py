@@ -15,7 +15,7 @@ def datasets(*sizes: int) -> list[TensorDataset]:
     with isolate_rng():
         data = make_dataset(settings)
     signals, labels = torch.tensor(data["x"], dtype=torch.float32)[:, None], torch.tensor(data["y"])
-    return list(map(TensorDataset, signals[: sum(sizes)].split(sizes), labels[: sum(sizes)].split(sizes)))
+    return list(map(TensorDataset, signals[: sum(sizes)].split(sizes), labels[: sum(sizes)].split(sizes), strict=True))
 
 
 def conv_net(width: int = 32) -> nn.Module:

@@ -1,7 +1,5 @@
 """Installing as a user does. It is slow and needs a package index, so only `make test-install` runs it."""
 
-import os
-import shlex
 import subprocess
 import sys
 import zipfile
@@ -25,9 +23,7 @@ def test_the_readme_example_runs_in_a_new_environment(source):
         with zipfile.ZipFile(requirement) as wheel:
             assert "lightning_snapshot/py.typed" in wheel.namelist()
     subprocess.run([sys.executable, "-m", "venv", "new"], check=True)
-    subprocess.run(
-        ["new/bin/pip", "install", "--quiet", requirement, *shlex.split(os.environ.get("PINS", ""))], check=True
-    )
+    subprocess.run(["new/bin/pip", "install", "--quiet", requirement], check=True)
     subprocess.run(["new/bin/python", "-c", blocks(ROOT / "README.md", "python")[0]], check=True)
     report = subprocess.check_output(
         ["new/bin/lightning-snapshot", "inspect", "lightning_logs/version_0/snapshots"], text=True

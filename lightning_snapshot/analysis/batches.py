@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from lightning_snapshot.base.names import renamed_like
 from lightning_snapshot.ensemble.inputs import Inputs
 
-Unpack = Callable[[Any], tuple[Any, Any]]
+type Unpack = Callable[[Any], tuple[Any, Any]]
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 

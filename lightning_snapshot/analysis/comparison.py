@@ -1,10 +1,10 @@
 """The result of `compare`."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torchmetrics import Metric
+lazy from matplotlib.figure import Figure
 
 from lightning_snapshot.analysis import plots
 from lightning_snapshot.analysis.metrics import PairwiseDisagreement
@@ -14,9 +14,6 @@ from lightning_snapshot.base.arguments import choice
 from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
 from lightning_snapshot.ensemble.uncertainty import Task
 from lightning_snapshot.storage.sources import Source
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class Comparison(Table):
@@ -77,7 +74,7 @@ class Comparison(Table):
             metric.update(batch.values[: self._n])
         return metric.compute()  # type: ignore[no-any-return]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Draw the scores against ensemble size and, for classification, disagreement and reliability."""
         scorer, sizes = self._scoring.scorer, [self.baseline, *(f"last {m}" for m in range(2, self._n + 1))]
         figures = list(dict.fromkeys([scorer.headline, scorer.loss]))

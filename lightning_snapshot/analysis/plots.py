@@ -1,31 +1,28 @@
 """Drawing, with matplotlib, which the ``plot`` extra installs."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+lazy from matplotlib import pyplot
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from lightning_snapshot.analysis.tasks import CALIBRATION_BINS
 from lightning_snapshot.cycles.callback import SnapshotEnsembleCallback
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
 _FEWEST_IN_A_BIN = 10
 
 
-def panels(count: int, width: float = 4.4) -> tuple["Figure", list["Axes"]]:
+def panels(count: int, width: float = 4.4) -> tuple[Figure, list[Axes]]:
     """A new figure with `count` panels, at most two to a row if there are four."""
-    from matplotlib import pyplot
-
     rows = 2 if count == 4 else 1
     figure = pyplot.figure(figsize=(width * count / rows, 3.4 * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, count // rows, index + 1) for index in range(count)]
 
 
-def plot_learning_rate(cycles: SnapshotEnsembleCallback) -> "Figure":
+def plot_learning_rate(cycles: SnapshotEnsembleCallback) -> Figure:
     """Draw the learning rate of a run's finished cycles, with a mark at each snapshot."""
     rates, snapshots = cycles.learning_rates(), cycles.snapshots
     if not snapshots:
@@ -40,10 +37,8 @@ def plot_learning_rate(cycles: SnapshotEnsembleCallback) -> "Figure":
     return figure
 
 
-def draw_sizes(axes: "Axes", figure: str, by_size: Sequence[float], others: Mapping[str, float]) -> None:
+def draw_sizes(axes: Axes, figure: str, by_size: Sequence[float], others: Mapping[str, float]) -> None:
     """A figure against the number of members, with a level line for each single model in `others`."""
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
-
     axes.plot(range(1, len(by_size) + 1), by_size, "o-", label="last m snapshots")
     for index, (name, value) in enumerate(others.items()):
         axes.axhline(value, color=f"C{index + 1}", linestyle="--", label=name)
@@ -54,10 +49,8 @@ def draw_sizes(axes: "Axes", figure: str, by_size: Sequence[float], others: Mapp
     axes.legend(frameon=False)
 
 
-def draw_disagreement(axes: "Axes", matrix: Tensor) -> None:
+def draw_disagreement(axes: Axes, matrix: Tensor) -> None:
     """The share of differing predictions for each pair of snapshots."""
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
-
     edge = len(matrix) + 0.5
     image = axes.imshow(matrix.numpy(), cmap="Blues", vmin=0, extent=(0.5, edge, edge, 0.5))
     axes.figure.colorbar(image, ax=axes, format=PercentFormatter(1), label="disagreement")
@@ -70,7 +63,7 @@ def draw_disagreement(axes: "Axes", matrix: Tensor) -> None:
             axes.text(column + 1, row + 1, f"{100 * value:.1f}", ha="center", va="center", color=colour, size="small")
 
 
-def draw_reliability(axes: "Axes", forecasts: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+def draw_reliability(axes: Axes, forecasts: Mapping[str, tuple[Tensor, Tensor]]) -> None:
     """How often predictions of each probability came true. Bins with too few to say are left out."""
     axes.plot([0, 1], [0, 1], ":", color="grey", label="calibrated")
     for name, (probabilities, outcomes) in forecasts.items():

@@ -1,11 +1,12 @@
 """Validating a range of post-hoc EMA widths."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import lightning.pytorch as pl
 import pytorch_lightning
 from lightning.pytorch.utilities.seed import isolate_rng
+lazy from matplotlib.figure import Figure
 
 from lightning_snapshot.analysis import plots
 from lightning_snapshot.analysis.batches import load_into, restoring_weights
@@ -13,9 +14,6 @@ from lightning_snapshot.analysis.table import Table
 from lightning_snapshot.base.arguments import choice, invalid
 from lightning_snapshot.ema.reconstruct import profile_error, reconstruct_ema
 from lightning_snapshot.storage.files import PathLike
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class Sweep(Table):
@@ -37,7 +35,7 @@ class Sweep(Table):
         scores = {width: sign * row[metric] for width, row in self.rows.items()}
         return min(scores, key=lambda width: (scores[width] != scores[width], scores[width]))  # NaN comes last.
 
-    def plot(self, *metrics: str) -> "Figure":
+    def plot(self, *metrics: str) -> Figure:
         """Draw the named metrics, by default all, against the width."""
         names = [choice("metric", metric, self._logged) for metric in metrics] or self._logged
         figure, panels = plots.panels(len(names))

@@ -147,7 +147,7 @@ class Regression:
         return merged[:, 0]
 
 
-Scorer = Classification | Regression
+type Scorer = Classification | Regression
 
 
 def finished(figure: str, mean: Tensor) -> Tensor:

@@ -4,11 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-T = TypeVar("T")
 
 
 def invalid(name: str, value: object, allowed: str) -> ValueError:
@@ -65,7 +63,7 @@ def to_steps(name: str, value: int | float, total: int | None) -> int:
     return int(Fraction(str(value)) * total)  # In floating point, 0.29 * 100 is below 29.
 
 
-def choice(name: str, value: T, options: Sequence[object]) -> T:
+def choice[T](name: str, value: T, options: Sequence[object]) -> T:
     """One of a few options."""
     if value not in options:
         raise invalid(name, value, "one of " + ", ".join(map(repr, options)))
@@ -102,5 +100,5 @@ def device(name: str, value: Any) -> torch.device:
     """A torch device."""
     try:
         return torch.device(value)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         raise invalid(name, value, 'a device, such as "cpu" or "cuda:0"') from None

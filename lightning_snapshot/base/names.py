@@ -1,9 +1,6 @@
 """Names of tensors, whatever wrappers a module has been put in."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
-
-T = TypeVar("T")
 
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
@@ -17,12 +14,12 @@ def clean(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def cleaned(state: Mapping[str, T]) -> dict[str, T]:
+def cleaned[T](state: Mapping[str, T]) -> dict[str, T]:
     """`state` under clean names."""
     return {clean(name): value for name, value in state.items()}
 
 
-def renamed_like(state: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
+def renamed_like[T](state: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
     """`state` under the given names, wherever they differ only by wrappers. Other entries keep their names.
 
     ``module`` is DistributedDataParallel's prefix but also a name that users choose, so it is

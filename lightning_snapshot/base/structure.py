@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-Path = tuple[Any, ...]
+type Path = tuple[Any, ...]
 
 
 def children(node: Any) -> dict[Any, Any] | None:

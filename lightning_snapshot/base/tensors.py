@@ -13,14 +13,16 @@ def is_fractional(value: object) -> bool:
 
 
 def is_recording_python() -> bool:
-    """Whether a graph is being recorded from Python that really runs, as by torch.export or torch.jit.trace."""
-    is_exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-    return is_exporting or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    """Whether a graph is being recorded from Python that really runs, as by torch.export."""
+    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 
 def is_tracing() -> bool:
-    """Whether a graph is being recorded in any way, torch.compile's reading of bytecode included."""
-    return torch.compiler.is_compiling() or is_recording_python()
+    """Whether a graph is being recorded in any way.
+
+    As a function of its own, this is still compiled, and so true, where torch.compile has given up on its caller.
+    """
+    return torch.compiler.is_compiling()
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-Undo = Callable[[], object]
+type Undo = Callable[[], object]
 
 
 def nothing_to_undo() -> None:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+lazy import safetensors.torch
 
 from lightning_snapshot.analysis.soup import soup
 from lightning_snapshot.base.names import clean, cleaned, listed
@@ -82,8 +83,6 @@ def _converted(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _as_safetensors(state: dict[str, Any]) -> bytes:
-    import safetensors.torch
-
     if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise ValueError(f"safetensors holds only tensors, which {listed(others)} is not. Export to a .pt file.")
     # The format has no ties, and Hugging Face looks for "format".

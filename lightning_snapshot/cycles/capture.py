@@ -15,7 +15,7 @@ from lightning_snapshot.storage.formats import HEADER
 from lightning_snapshot.storage.snapshot import plain_state_dict, split_plain
 from lightning_snapshot.training.strategies import Layout
 
-Fingerprints = dict[str, tuple[Any, int]]
+type Fingerprints = dict[str, tuple[Any, int]]
 
 
 def _fingerprints(state: Mapping[str, Any]) -> Fingerprints:

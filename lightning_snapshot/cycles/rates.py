@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR
 
-Peaks = list[list[float]]
+type Peaks = list[list[float]]
 
 
 def _members(scheduler: Any) -> list[Any]:

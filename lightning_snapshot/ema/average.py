@@ -45,7 +45,7 @@ class Average:
         self.weights: Swap | Resting | None = weights
         self.awaits_model = False
 
-    def continue_from(self, other: "Average") -> None:
+    def continue_from(self, other: Average) -> None:
         """Take another average's counters, resting weights and model."""
         self.reset(copy.copy(other.tally), copy.copy(other.weights) if isinstance(other.weights, Resting) else None)
         self.model, self._strategy, self._layout = other.model, other._strategy, other._layout

@@ -78,7 +78,7 @@ class EMACallback(LeadingCallback):
     # What users call
 
     @staticmethod
-    def find(trainer: Trainer, name: str | None = None) -> "EMACallback":
+    def find(trainer: Trainer, name: str | None = None) -> EMACallback:
         """The Trainer's average of this `name`. With no name: the only one, the scored one, or the unnamed one."""
         found = _averages_of(trainer)
         named = [callback for callback in found if callback.name == name]
@@ -240,7 +240,7 @@ class EMACallback(LeadingCallback):
             state.load_portable(self._average, portable)
         return self._average
 
-    def _succeed(self, predecessor: "EMACallback") -> None:
+    def _succeed(self, predecessor: EMACallback) -> None:
         if predecessor._checkpointing:
             predecessor._checkpointing.retire()
             predecessor._checkpointing = None

@@ -77,14 +77,14 @@ class Census:
         self.weights = [weight for weight in found if not any(map(selection.excludes, weight.names))]
         self._tensors = [weight.tensor for weight in self.weights]
         self._buffers = [weight.tensor for weight in self.weights if weight.is_buffer]
-        self._objects = list(map(getitem, self._holders, self._keys))
+        self._objects = list(map(getitem, self._holders, self._keys, strict=True))
         self._signature = self._measure()
 
     def is_outdated(self) -> bool:
         """Whether anything was added, removed, replaced, moved or resized. This runs on every step."""
         self._layout.reshard()
         try:
-            in_place = all(map(is_, map(getitem, self._holders, self._keys), self._objects))
+            in_place = all(map(is_, map(getitem, self._holders, self._keys, strict=True), self._objects, strict=True))
         except KeyError:
             return True
         return not in_place or self._measure() != self._signature or self.has_materialized()

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_snapshot.base.arguments import number
 
-Schedule = Callable[[int], float]
+type Schedule = Callable[[int], float]
 
 
 def warmed_up(decay: float, n: int) -> float:

@@ -36,7 +36,7 @@ def _chunks(pair: Pair) -> Iterator[Pair]:
         return
     dim = next(dim for dim, length in enumerate(pair.live.shape) if length > 1)
     rows = max(1, limit * pair.live.shape[dim] // size)
-    for chunk in map(Pair, pair.shadow.split(rows, dim), pair.live.split(rows, dim)):
+    for chunk in map(Pair, pair.shadow.split(rows, dim), pair.live.split(rows, dim), strict=True):
         yield from _chunks(chunk)
 
 
@@ -120,7 +120,7 @@ def exchange_calls(pairs: Iterable[Pair]) -> list[Callable[[], Any]]:
         scratch = kind[0].live.new_empty(max(sum(sizes) for _, sizes in batches))
         for batch, sizes in batches:
             shadows, lives = map(list, zip(*batch, strict=True))
-            spare = list(map(Tensor.view_as, scratch[: sum(sizes)].split(sizes), lives))
+            spare = list(map(Tensor.view_as, scratch[: sum(sizes)].split(sizes), lives, strict=True))
             calls += [partial(foreach_copy_, *step) for step in ((spare, lives), (lives, shadows), (shadows, spare))]
     return calls
 

@@ -29,7 +29,7 @@ class WeightSet(dict[str, Kept]):
     """Stored weights by name. Tied names share one value."""
 
     @classmethod
-    def of(cls, parts: Iterable[tuple[Weight, Tensor]], *, apart: bool = True) -> "WeightSet":
+    def of(cls, parts: Iterable[tuple[Weight, Tensor]], *, apart: bool = True) -> WeightSet:
         """From this rank's parts of weights. With `apart`, on the host and in memory that is not the model's."""
         result = cls()
         for weight, values in parts:
@@ -39,12 +39,12 @@ class WeightSet(dict[str, Kept]):
         return result
 
     @classmethod
-    def of_live(cls, weights: Iterable[Weight]) -> "WeightSet":
+    def of_live(cls, weights: Iterable[Weight]) -> WeightSet:
         """A copy of weights as they are now."""
         return cls.of((weight, weight.part.live) for weight in weights)
 
     @classmethod
-    def of_whole(cls, tensors: Mapping[str, Tensor]) -> "WeightSet":
+    def of_whole(cls, tensors: Mapping[str, Tensor]) -> WeightSet:
         """From whole tensors."""
         return cls({name: Kept(tensor) for name, tensor in tensors.items()})
 

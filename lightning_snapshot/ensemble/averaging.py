@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-Shares = Sequence[float] | None  # They sum to 1. ``None`` means equal shares.
+type Shares = Sequence[float] | None  # They sum to 1. ``None`` means equal shares.
 
 
 def _column(shares: Sequence[float], like: Tensor) -> Tensor:

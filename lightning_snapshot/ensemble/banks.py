@@ -13,7 +13,7 @@ from lightning_snapshot.ensemble.places import Place, Places
 from lightning_snapshot.storage.sources import Source, load
 
 # Copying `store[name]` to `holder[key]` puts one tensor into the model.
-Assignment = tuple[dict[str, Any], str, dict[str, Any], str]
+type Assignment = tuple[dict[str, Any], str, dict[str, Any], str]
 
 
 class Bank(nn.Module):

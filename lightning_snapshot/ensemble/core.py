@@ -20,10 +20,10 @@ from lightning_snapshot.ensemble.outputs import Merger
 from lightning_snapshot.ensemble.places import Places
 from lightning_snapshot.storage.sources import Source
 
-Target = str | nn.Module
+type Target = str | nn.Module
 
 
-Override = tuple[object, str, Any]
+type Override = tuple[object, str, Any]
 
 
 def override(attributes: Sequence[Override]) -> Undo:
@@ -89,7 +89,7 @@ class Ensemble(nn.Module):
         if offload:
             shared = {place: place.converted(value) for place, value in shared.items()}
         self.shared = nn.ModuleList(Bank(shared, home) for home in dict.fromkeys(spread))
-        self.own = nn.ModuleList(map(Bank, own, homes))
+        self.own = nn.ModuleList(map(Bank, own, homes, strict=True))
         self.merger, self._offload, self._early_exit, self._guarding = merger, offload, early_exit, guarding
         self.observer: Callable[[list[Any]], None] | None = None
         self._borrowed, self.targets = (model,), targets

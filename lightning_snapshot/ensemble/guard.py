@@ -24,7 +24,7 @@ class Guard(Tensor):
     label: str
 
     @staticmethod
-    def like(tensor: Tensor, label: str, device: torch.device | None = None) -> "Guard":
+    def like(tensor: Tensor, label: str, device: torch.device | None = None) -> Guard:
         """A guard for `tensor`."""
         with torch.inference_mode(False):
             guard = (

@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
 
 
 class _Carried(NamedTuple):
-    storage: "weakref.ref[torch.UntypedStorage]"
+    storage: weakref.ref[torch.UntypedStorage]
     key: Hashable
     average: Tensor
     members: list[Tensor]
@@ -107,7 +107,7 @@ def refuse_caches(module: nn.Module, given: Inputs, used: Inputs) -> None:
         if isinstance(name, int):
             name = [*inspect.signature(module.forward).parameters, *["*args"] * len(given.args)][name]
         is_cache = not before or _CACHE_NAME.search(f"{name} {type(original).__name__}")
-        if is_cache and (len(before) != len(now) or not all(map(same, now, before))):
+        if is_cache and (len(before) != len(now) or not all(map(same, now, before, strict=True))):
             raise RuntimeError(
                 f"`forward` writes to its argument `{name}`, a cache that members can neither share nor hand back. "
                 "Call it without one: for Hugging Face models, `generate(..., use_cache=False)`."

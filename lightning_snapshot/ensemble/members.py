@@ -30,13 +30,13 @@ class Loan:
         in_member: Whether a member is running, so that a target must do its own work.
     """
 
-    _of_model: ClassVar["weakref.WeakKeyDictionary[nn.Module, Loan]"] = weakref.WeakKeyDictionary()
+    _of_model: ClassVar[weakref.WeakKeyDictionary[nn.Module, Loan]] = weakref.WeakKeyDictionary()
 
     def __init__(self) -> None:
         self.lock, self.in_member = threading.RLock(), False
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Loan":
+    def of(cls, model: nn.Module) -> Loan:
         """The one loan of `model`."""
         return cls._of_model.setdefault(model, cls())
 
@@ -253,7 +253,7 @@ def _noticing_randomness(device: torch.device) -> Iterator[None]:
 
     before = state()
     yield
-    if not all(map(torch.equal, before, state())):
+    if not all(map(torch.equal, before, state(), strict=True)):
         warnings.warn(
             "The averaged call draws random numbers, so each member sees other ones and their mean is a blur. "
             "Set `target` to the deterministic submodule inside it, such as a sampler's denoiser.",

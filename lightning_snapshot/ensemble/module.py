@@ -133,7 +133,7 @@ class _EnsembleModule(_Base):
             yield
 
     def to_module(self) -> nn.Module:
-        """A plain module with the same outputs, for `torch.export`, tracing and ONNX. It shares this one's tensors."""
+        """A plain module with the same outputs, for `torch.export` and ONNX. It shares this one's tensors."""
         return self.ensemble
 
     def get_extra_state(self) -> Tensor:

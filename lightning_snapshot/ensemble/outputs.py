@@ -13,10 +13,10 @@ from lightning_snapshot.base.structure import Path, children, rebuild, replaced,
 from lightning_snapshot.base.tensors import is_fractional, wide
 from lightning_snapshot.ensemble import averaging
 
-Method = Literal["mean", "softmax", "sigmoid", "median", "gaussian"]
-Rule = Method | Callable[[Any], Any] | None
-Average = Method | Callable[[Any], Any] | Mapping[str | int, Rule]
-_METHODS = get_args(Method)
+type Method = Literal["mean", "softmax", "sigmoid", "median", "gaussian"]
+type Rule = Method | Callable[[Any], Any] | None
+type Average = Method | Callable[[Any], Any] | Mapping[str | int, Rule]
+_METHODS = get_args(Method.__value__)
 _ELEMENTWISE = {"mean": averaging.mean, "sigmoid": averaging.sigmoid, "median": averaging.median}
 _NAME_A_TARGET = "Set `target` to the submodule whose output can be averaged."
 

@@ -12,7 +12,7 @@ from lightning_snapshot.base.structure import leaves, map_tensors, tensors_in
 from lightning_snapshot.base.tensors import same
 from lightning_snapshot.ensemble.guard import Guard
 
-_ABSENT: Any = object()
+_ABSENT = sentinel("_ABSENT")
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -30,7 +30,7 @@ def _contents(value: Any) -> list[Any]:
 
 def _holds_the_same(value: Any, contents: list[Any]) -> bool:
     now = _contents(value)
-    return len(now) == len(contents) and all(map(is_, now, contents))
+    return len(now) == len(contents) and all(map(is_, now, contents, strict=True))
 
 
 def _assign(holder: dict[str, Any], key: str, value: Any) -> None:

@@ -33,7 +33,9 @@ class Skeleton:
 
     def check(self) -> None:
         """Raise if a submodule has been replaced. A wrapper around it, such as torch.compile's, does no harm."""
-        if not all(map(is_, map(getitem, self._holders, self._keys), self._children)) and (lost := self._lost()):
+        if not all(map(is_, map(getitem, self._holders, self._keys, strict=True), self._children, strict=True)) and (
+            lost := self._lost()
+        ):
             raise RuntimeError(
                 f"The model's {listed(self._names[index] for index in lost)} has been replaced since the ensemble "
                 "was built. Build the ensemble again."

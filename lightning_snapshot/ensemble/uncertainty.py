@@ -12,8 +12,8 @@ from lightning_snapshot.base.tensors import wide
 from lightning_snapshot.ensemble import averaging
 from lightning_snapshot.ensemble.outputs import prediction_path
 
-Task = Literal["multiclass", "binary", "multilabel", "regression"]
-TASKS = get_args(Task)
+type Task = Literal["multiclass", "binary", "multilabel", "regression"]
+TASKS = get_args(Task.__value__)
 
 
 class Uncertainty(NamedTuple):

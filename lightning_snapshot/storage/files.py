@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import zipfile
 from collections.abc import Callable
 from typing import IO, Any
@@ -10,9 +9,12 @@ from typing import IO, Any
 import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
+lazy import safetensors.torch
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
+_OLD_FORMAT_MARK = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_TRUST = "`load_weights(..., weights_only=False)`"
 
 
 def locate(path: PathLike) -> str:
@@ -76,12 +78,13 @@ def write_whole(path: str, dump: Callable[[IO[bytes]], object]) -> None:
             filesystem.rm_file(unfinished)
 
 
-def read(path: PathLike, *, verify: bool = True) -> dict[str, Any]:
-    """The contents of a torch or safetensors file, on the CPU. No code in the file is ever run.
+def read(path: PathLike, *, verify: bool = True, weights_only: bool = True) -> dict[str, Any]:
+    """The contents of a torch or safetensors file, on the CPU.
 
     Args:
         path: The file. A local one is memory-mapped, so only the tensors that are used take memory.
         verify: Whether to check the checksums in a torch file, which `torch.load` does not.
+        weights_only: Whether to refuse a file that could run code as it loads.
     """
     location = locate(path)
     filesystem, inner = fsspec.url_to_fs(location)
@@ -93,23 +96,21 @@ def read(path: PathLike, *, verify: bool = True) -> dict[str, Any]:
         raise FileNotFoundError(f"{location} does not exist. If its folder was moved, use the new path.")
     with filesystem.open(inner, "rb") as file:
         try:
-            contents = _decode(file, inner if isinstance(filesystem, LocalFileSystem) else None, verify)
-        except (ImportError, MemoryError):
+            contents = _decode(file, inner if isinstance(filesystem, LocalFileSystem) else None, verify, weights_only)
+        except ImportError, MemoryError:
             raise
         except Exception as error:  # Each decoder has exceptions of its own, and garbage can raise any.
-            raise ValueError(f"{location} {_diagnose(error, file)}") from error
+            raise ValueError(f"{location} {_diagnose(error, file, weights_only)}") from error
     if not isinstance(contents, dict):
         raise ValueError(f"{location} holds a {type(contents).__name__}, not a checkpoint or a state dict.")
     return contents
 
 
-def _decode(file: IO[bytes], local_path: str | None, verify: bool) -> Any:
+def _decode(file: IO[bytes], local_path: str | None, verify: bool, weights_only: bool) -> Any:
     start = file.read(9)
     file.seek(0)
     is_zip = start.startswith(b"PK\x03\x04")
     if not is_zip and start[8:] == b"{":
-        import safetensors.torch
-
         return safetensors.torch.load_file(local_path) if local_path else safetensors.torch.load(file.read())
     if is_zip and verify:
         with zipfile.ZipFile(file) as archive:
@@ -117,21 +118,20 @@ def _decode(file: IO[bytes], local_path: str | None, verify: bool) -> Any:
                 raise zipfile.BadZipFile(f"the checksum of {bad} is wrong")
         file.seek(0)
     mapped = local_path if is_zip else None
-    return torch.load(mapped or file, map_location="cpu", weights_only=True, mmap=bool(mapped))
+    return torch.load(mapped or file, map_location="cpu", weights_only=weights_only, mmap=bool(mapped))
 
 
-def _diagnose(error: Exception, file: IO[bytes]) -> str:
-    first = re.search(r"GLOBAL ([\w.]+)", str(error))
-    if isinstance(error, pickle.UnpicklingError) and first:
+def _diagnose(error: Exception, file: IO[bytes], weights_only: bool) -> str:
+    is_refusal = weights_only and isinstance(error, pickle.UnpicklingError)
+    file.seek(0)
+    if is_refusal and _OLD_FORMAT_MARK in file.read(32):
+        return f"has torch's format from before 1.6, which could run code. If you trust it, read it with {_TRUST}."
+    if is_refusal and "GLOBAL " in str(error):
         file.seek(0)
-        is_zip = zipfile.is_zipfile(file)
-        file.seek(0)
-        classes = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else [first[1]]
+        classes = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
         return (
-            f"holds objects of {', '.join(sorted(classes))}, and loading those could run code. If you trust the file, "
-            "load it inside `with torch.serialization.safe_globals([...those classes...]):`."
+            f"holds objects of {classes}, and loading those could run code. If you trust the file, read it with "
+            f"{_TRUST}, or inside `with torch.serialization.safe_globals([...those classes...]):`."
         )
-    reason = (
-        "" if isinstance(error, pickle.UnpicklingError) else f" ({str(error).partition(chr(10))[0] or repr(error)})"
-    )
+    reason = "" if is_refusal else f" ({str(error).partition('\n')[0] or repr(error)})"
     return f"is damaged, or is not a torch or safetensors file{reason}. Restore it from a copy, or leave it out."

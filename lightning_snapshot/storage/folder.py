@@ -74,7 +74,7 @@ class Series:
         self.writer = Writer()
 
     @classmethod
-    def new(cls, folder: str, label: str) -> "Series":
+    def new(cls, folder: str, label: str) -> Series:
         """A run with no files yet."""
         return cls(uuid.uuid4().hex[:8], folder, label, [])
 
@@ -131,7 +131,7 @@ class Series:
         return {"run": self.run, "folder": self.folder, "label": self.label, "files": snapshots, "serial": self._serial}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Series":
+    def from_state(cls, state: Mapping[str, Any]) -> Series:
         """The inverse of `state`."""
         snapshots = [Snapshot(*fields) for fields in state["files"]]
         return cls(state["run"], state["folder"], state["label"], snapshots, state["serial"])

@@ -6,18 +6,18 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from lightning_snapshot.base.arguments import choice
+from lightning_snapshot.base.arguments import choice, flag
 from lightning_snapshot.base.names import clean, cleaned, listed
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.formats import average_states, lightning_average_count
 from lightning_snapshot.storage.snapshot import header_of
 
-State = Mapping[str, Any]
+type State = Mapping[str, Any]
 _NO_AVERAGE = 'use which="raw" for the weights that it has'
 _NO_UPDATE = 'its average was never updated; use which="raw"'
 _NO_RAW = 'it has only the average; use which="ema", or a full checkpoint'
 # By the buffer that tells whether it was ever updated: the kind of wrapper, and where it keeps the average.
-_WRAPPERS = {"initted": ("ema-pytorch state", "ema_model."), "n_averaged": ("AveragedModel state", "module.")}
+_WRAPPERS = frozendict(initted=("ema-pytorch state", "ema_model."), n_averaged=("AveragedModel state", "module."))
 
 
 class Holdings(NamedTuple):
@@ -29,7 +29,7 @@ class Holdings(NamedTuple):
 
 
 def load_weights(
-    path: files.PathLike, which: Literal["ema", "raw"] = "ema", *, name: str | None = None
+    path: files.PathLike, which: Literal["ema", "raw"] = "ema", *, name: str | None = None, weights_only: bool = True
 ) -> dict[str, Any]:
     """Read a state dict from a checkpoint, with no Trainer.
 
@@ -40,9 +40,10 @@ def load_weights(
         path: A file or fsspec URL.
         which: The average or the raw weights. It is an error if the file does not hold them.
         name: Which average, where a file has several.
+        weights_only: ``False`` opens a file that could run code as it loads. Use it only on files that you trust.
     """
     choice("which", which, ("ema", "raw"))
-    found = holdings(files.read(path), path, name)
+    found = holdings(files.read(path, weights_only=flag("weights_only", weights_only)), path, name)
     weights = getattr(found, which)
     if isinstance(weights, str):
         raise ValueError(f"{path} ({found.kind}) gives no {'average' if which == 'ema' else 'raw weights'}: {weights}.")

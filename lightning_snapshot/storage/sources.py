@@ -10,8 +10,8 @@ from lightning_snapshot.storage.folder import read_folder
 from lightning_snapshot.storage.importers import main_weights
 from lightning_snapshot.storage.snapshot import Snapshot, header_of
 
-Source = Snapshot | files.PathLike | Mapping[str, Any]
-Sources = files.PathLike | Iterable[Source]
+type Source = Snapshot | files.PathLike | Mapping[str, Any]
+type Sources = files.PathLike | Iterable[Source]
 
 
 class Loaded(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+lazy from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 class Part:
@@ -32,7 +33,7 @@ class Part:
     def spread(self) -> None:
         """Make a change to `live` known to the ranks that keep a copy of it."""
 
-    def without_values(self) -> "Part":
+    def without_values(self) -> Part:
         """A copy that can cut and gather, and keeps none of the model's memory alive."""
         outline = copy.copy(self)
         vars(outline).update({name: value.to("meta") for name, value in vars(self).items() if torch.is_tensor(value)})
@@ -95,13 +96,9 @@ class MeshShard(Part):
         self._mesh, self._placements = tensor.device_mesh, tensor.placements
 
     def cut(self, whole: Tensor) -> Tensor:
-        from torch.distributed.tensor import distribute_tensor
-
         return distribute_tensor(whole, self._mesh, self._placements, src_data_rank=None).to_local()
 
     def gather(self, part: Tensor) -> Tensor:
-        from torch.distributed.tensor import DTensor
-
         local = part.to(self._mesh.device_type)
         sharded = DTensor.from_local(local, self._mesh, self._placements, shape=self.shape, stride=self._stride)
         return sharded.full_tensor()

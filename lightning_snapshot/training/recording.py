@@ -84,7 +84,7 @@ class RecordingCallback(LeadingCallback):
         check_format(state, f"The {type(self).__name__}'s state")
         self._series, self._progress = Series.from_state(state["series"]), state["progress"]
 
-    def _succeed(self, predecessor: "RecordingCallback") -> None:
+    def _succeed(self, predecessor: RecordingCallback) -> None:
         if self._current() is None:
             self._series, self._progress = predecessor._current(), predecessor._progress
 

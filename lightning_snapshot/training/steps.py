@@ -139,7 +139,7 @@ class Clock:
     manual: bool
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "Clock":
+    def of(cls, trainer: Trainer) -> Clock:
         """The clock for the Trainer's limits. The data must be set up, as it is from `on_train_start` on."""
         max_steps = trainer.max_steps if trainer.max_steps >= 0 else None
         return cls(max_steps, _steps_in_all_epochs(trainer), not trainer.lightning_module.automatic_optimization)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+lazy from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.names import listed
@@ -135,8 +136,6 @@ class Layout:
         return state
 
     def _fsdp1_state_dict(self, every_rank: bool) -> dict[str, Any]:
-        from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
-
         offload = self._strategy.root_device.type != "cpu"  # From CPU to CPU, torch frees memory still in use.
         config = FullStateDictConfig(offload_to_cpu=offload, rank0_only=offload and not every_rank)
         with FullyShardedDataParallel.state_dict_type(self._strategy.model, StateDictType.FULL_STATE_DICT, config):

@@ -77,7 +77,6 @@ def big_channels_last():
         with_first(parametrizations.weight_norm),
         with_first(parametrizations.orthogonal),
         with_first(lambda layer: torch.compile(layer, backend="aot_eager")),
-        with_first(torch.jit.script),
         lambda: Tied("parameter"),
         lambda: Tied("memory"),
         lambda: Tied("transposed"),

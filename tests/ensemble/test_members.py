@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 import safetensors.torch
@@ -16,7 +15,6 @@ from torch import nn
 from lightning_snapshot import SnapshotEnsembleCallback, SnapshotEnsembleModule, compare
 from tests.support import (
     ENV,
-    IS_OLD_TORCH,
     Net,
     assert_near,
     assert_same,
@@ -33,7 +31,6 @@ from tests.support import (
 )
 
 X = batch_of(1)[0]
-export = partial(torch.export.export, strict=False)  # The default, except in the oldest torch.
 
 
 def ensemble_and_truth(make=Net, call=lambda model: model(X), **options):
@@ -189,7 +186,7 @@ def test_members_share_no_cache_in_a_graph_either(how, called_first):
     def record():
         if how == "compile":
             return torch.compile(ensemble, backend="aot_eager")
-        return export(ensemble.to_module(), (X,)).module()
+        return torch.export.export(ensemble.to_module(), (X,)).module()
 
     if not called_first:
         with pytest.raises(RuntimeError, match=r"`doubled`.*Call the ensemble once"):
@@ -280,9 +277,7 @@ def test_each_member_has_its_own_extra_state():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
-@pytest.mark.parametrize(
-    "wrap", [nn.utils.weight_norm, nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm, torch.jit.script]
-)
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm])
 def test_hooks_and_parametrizations_of_the_target_run_for_each_member(wrap):
     ensemble, truth = ensemble_and_truth(lambda: Net(lambda: wrap(nn.Linear(4, 3))), target="net")
     assert_near([ensemble(X), ensemble(X)], [truth] * 2)
@@ -330,17 +325,17 @@ def test_an_adapter_needs_its_own_base_which_runs_once():
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("options", [{}, {"target": "net"}, {"weights": [1, 2, 3], "average": "softmax"}], ids=str)
-@pytest.mark.parametrize("how", ["export", "compile", "trace"])
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-def test_exported_compiled_and_traced_ensembles_give_the_same_outputs(how, options, training):
+@pytest.mark.parametrize("how", ["export", "compile"])
+def test_exported_and_compiled_ensembles_give_the_same_outputs(how, options, training):
     ensemble, _ = ensemble_and_truth(**options)
     model, plain, x = ensemble.ensemble.model.train(training), ensemble.to_module(), batch_of(5, 11)[0]
     before = state_of(model)
     torch.compiler.reset()
     shipped = {
-        "export": lambda: export(plain, (X,), dynamic_shapes={"args": ({0: torch.export.Dim.AUTO},)}).module(),
-        "compile": lambda: torch.compile(ensemble, fullgraph=not IS_OLD_TORCH, backend="aot_eager"),
-        "trace": lambda: torch.jit.trace(plain, X),
+        "export": lambda: torch.export.export(
+            plain, (X,), dynamic_shapes={"args": ({0: torch.export.Dim.AUTO},)}
+        ).module(),
+        "compile": lambda: torch.compile(ensemble, fullgraph=True, backend="aot_eager"),
     }[how]()
     assert_near([shipped(x), shipped(x)], [ensemble(x)] * 2)
     assert_same(state_of(model), before)
@@ -359,7 +354,6 @@ def test_a_model_that_breaks_the_graph_still_compiles_to_the_same_outputs(target
     assert_near([compiled(X), compiled(X), ensemble(X)], [truth] * 3)
 
 
-@pytest.mark.skipif(IS_OLD_TORCH, reason="needs a newer torch.compile")
 def test_keyword_arguments_and_structured_outputs_compile_to_one_graph():
     class Structured(Net):
         def forward(self, x, scale):
@@ -376,7 +370,7 @@ import torch
 from lightning_snapshot import SnapshotEnsembleModule
 from tests.support import Net, batch_of
 ensemble = SnapshotEnsembleModule(Net(), "snapshots", average="softmax")
-torch.export.save(torch.export.export(ensemble.to_module(), (batch_of(1)[0],), strict=False), "ensemble.pt2")
+torch.export.save(torch.export.export(ensemble.to_module(), (batch_of(1)[0],)), "ensemble.pt2")
 """
 
 

@@ -134,9 +134,17 @@ def test_timms_layout_without_timm():
 def test_plain_weights_are_raw_and_hold_no_average():
     state = layers().state_dict()
     safetensors.torch.save_file(state, "file.safetensors")
-    torch.save(state, "legacy.pt", _use_new_zipfile_serialization=False)
-    for path in (saved(state), "file.safetensors", "legacy.pt"):
+    for path in (saved(state), "file.safetensors"):
         assert_holds(path, raw=state)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_file_from_before_the_zip_format_opens_only_when_trusted(protocol):
+    state = layers().state_dict()
+    torch.save(state, "old.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match=r"before 1\.6.*weights_only=False"):
+        load_weights("old.pt", "raw")
+    assert_same(load_weights("old.pt", "raw", weights_only=False), state)
 
 
 def test_the_result_can_be_saved_over_its_file():

@@ -13,7 +13,6 @@ from lightning.pytorch import strategies
 from lightning_snapshot import EMACallback, SnapshotEnsembleCallback, SnapshotEnsembleModule
 from tests.support import (
     ENV,
-    IS_OLD_TORCH,
     Net,
     NetCode,
     Trace,
@@ -67,8 +66,7 @@ def test_many_ranks_do_as_one_process_does_and_resume_on_another_number(setups):
         plain, sliced = (read(f"{name}/epoch=1.ckpt") for name in ("ddp", "shard"))
         assert_near(plain["state_dict"], sliced["state_dict"], 0)
         assert_near(*(checkpoint["callbacks"]["EMACallback"]["raw"] for checkpoint in (plain, sliced)), 0)
-    # On torch 2.7, FSDP2 on the CPU strays after a change in the number of ranks, with or without averaging.
-    launch(f"resumed_run:{setups}", torchrun=2 if IS_OLD_TORCH and "fsdp2" in setups else 3)
+    launch(f"resumed_run:{setups}", torchrun=3)
 
 
 def test_buffers_failures_ensembles_and_metrics():
