@@ -10,10 +10,10 @@ from lightning_snapshot.analysis.temperature import fit_temperature
 from lightning_snapshot.cycles.callback import SnapshotEnsembleCallback
 from lightning_snapshot.ema.callback import EMACallback
 from lightning_snapshot.ema.decay import HalfLife, InversePower, PowerFunction
-from lightning_snapshot.ema.posthoc import PostHocEMACallback
-from lightning_snapshot.ema.reconstruct import profile_error, reconstruct_ema
 from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
 from lightning_snapshot.ensemble.uncertainty import Uncertainty, uncertainty
+from lightning_snapshot.posthoc.callback import PostHocEMACallback
+from lightning_snapshot.posthoc.reconstruct import profile_error, reconstruct_ema
 from lightning_snapshot.storage.importers import load_weights
 from lightning_snapshot.storage.snapshot import Snapshot
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import ROOT
 
-LAYERS = ["base", "storage", "training", "ema", "cycles", "ensemble", "analysis", "cli"]
-PURE = ["ema/decay.py", "ema/profiles.py", "ema/kernels.py", "cycles/schedule.py", "ensemble/averaging.py"]
+LAYERS = ["base", "storage", "training", "ema", "posthoc", "cycles", "ensemble", "analysis", "cli"]
+PURE = ["ema/decay.py", "posthoc/profiles.py", "ema/kernels.py", "cycles/schedule.py", "ensemble/averaging.py"]
 
 
 def imports_of(file):

@@ -12,7 +12,7 @@ from lightning_snapshot.analysis import plots
 from lightning_snapshot.analysis.batches import load_into, restoring_weights
 from lightning_snapshot.analysis.table import Table
 from lightning_snapshot.base.arguments import choice, invalid
-from lightning_snapshot.ema.reconstruct import profile_error, reconstruct_ema
+from lightning_snapshot.posthoc.reconstruct import profile_error, reconstruct_ema
 from lightning_snapshot.storage.files import PathLike
 
 

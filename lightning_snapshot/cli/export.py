@@ -10,7 +10,7 @@ lazy import safetensors.torch
 from lightning_snapshot.analysis.soup import soup
 from lightning_snapshot.base.names import clean, cleaned, listed
 from lightning_snapshot.base.tensors import compact
-from lightning_snapshot.ema.reconstruct import reconstruct_ema
+from lightning_snapshot.posthoc.reconstruct import reconstruct_ema
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.formats import FORMAT, HEADER
 from lightning_snapshot.storage.importers import load_weights

@@ -15,7 +15,7 @@ from lightning_snapshot import (
     reconstruct_ema,
     sweep_ema,
 )
-from lightning_snapshot.ema.profiles import Profile, fit_profile
+from lightning_snapshot.posthoc.profiles import Profile, fit_profile
 from tests.ema.test_averaging import Scripted
 from tests.support import (
     Net,

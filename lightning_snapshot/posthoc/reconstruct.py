@@ -8,7 +8,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_snapshot.base import arguments
 from lightning_snapshot.base.mixing import mix
-from lightning_snapshot.ema.profiles import Profile, fit_profile
+from lightning_snapshot.posthoc.profiles import Profile, fit_profile
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.folder import read_folder
 from lightning_snapshot.storage.snapshot import Snapshot, header_of

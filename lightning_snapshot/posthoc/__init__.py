@@ -1,0 +1,1 @@
+"""Post-hoc EMA: choosing the length of an average after training."""
