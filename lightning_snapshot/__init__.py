@@ -9,7 +9,8 @@ from lightning_snapshot.analysis.sweep import Sweep, sweep_ema
 from lightning_snapshot.analysis.temperature import fit_temperature
 from lightning_snapshot.cycles.callback import SnapshotEnsembleCallback
 from lightning_snapshot.ema.callback import EMACallback
-from lightning_snapshot.ema.decay import HalfLife, InversePower, PowerFunction
+from lightning_snapshot.ema.decay import HalfLife, InversePower, PowerFunction, Uniform
+from lightning_snapshot.ema.standalone import EMA
 from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
 from lightning_snapshot.ensemble.uncertainty import Uncertainty, uncertainty
 from lightning_snapshot.posthoc.callback import PostHocEMACallback
@@ -18,6 +19,7 @@ from lightning_snapshot.storage.importers import load_weights
 from lightning_snapshot.storage.snapshot import Snapshot
 
 __all__ = [
+    "EMA",
     "Comparison",
     "EMACallback",
     "HalfLife",
@@ -31,6 +33,7 @@ __all__ = [
     "SnapshotEnsembleModule",
     "Sweep",
     "Uncertainty",
+    "Uniform",
     "compare",
     "fit_temperature",
     "load_weights",

@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from lightning_snapshot import EMACallback, SnapshotEnsembleCallback, SnapshotEnsembleModule
+from lightning_snapshot import EMA, EMACallback, SnapshotEnsembleCallback, SnapshotEnsembleModule
 from tests.support import (
     Net,
     On,
@@ -35,7 +35,7 @@ WIDE_BYTES = 4 * 2 * 2000 * 2000
 
 
 def shadow_devices(ema):
-    return {entry.shadow.device.type for entry in ema._average.weights.shadow.entries}
+    return {stored.values.device.type for stored in ema._average.shadow.values.values()}
 
 
 @pytest.mark.parametrize("first", ["cpu", CUDA])
@@ -108,23 +108,24 @@ def peak_bytes(device, action):
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
-@pytest.mark.parametrize(("precision", "swap_share"), [("32-true", 0.1), ("bf16-true", 0.6)])
-def test_updates_swaps_and_saves_make_no_second_copy(precision, swap_share):
+@pytest.mark.parametrize(("precision", "size"), [(torch.float32, 1), (torch.bfloat16, 0.5)])
+def test_a_swap_takes_one_copy_of_the_raw_weights_once_and_nothing_else_takes_any(precision, size):
     ema, peaks = EMACallback(), {}
 
     def swap():
         with ema.averaged_weights():
             pass
 
-    def measure(fit, _):
-        peaks["update"] = peak_bytes("cpu", lambda: ema._average.weights.shadow.update(0.9))
-        peaks["swap"] = peak_bytes("cpu", swap)
+    def measure(fit, model):
+        peaks["update"] = peak_bytes("cpu", EMA(model).update)
+        peaks["first swap"], peaks["swap"] = peak_bytes("cpu", swap), peak_bytes("cpu", swap)
         peaks["save"] = peak_bytes("cpu", lambda: fit.save_checkpoint("full.ckpt"))
         peaks["copy"] = peak_bytes("cpu", ema.averaged_state_dict)
+        peaks["module"] = peak_bytes("cpu", lambda: ema.module)
 
-    trainer(ema, On(train_batch_end=measure), max_steps=1, precision=precision).fit(Net(wide, lr=1e-4))
-    assert peaks["update"] < 0.1 * WIDE_BYTES
-    assert max(peaks["swap"], peaks["save"]) < swap_share * WIDE_BYTES < peaks["copy"]
+    trainer(ema, On(train_batch_end=measure), max_steps=1).fit(Net(wide, lr=1e-4).to(precision))
+    expected = {"update": 0, "first swap": size, "swap": 0, "save": 0, "copy": 1, "module": size % 1}
+    assert {name: peak / WIDE_BYTES for name, peak in peaks.items()} == pytest.approx(expected, abs=0.1)
 
 
 @pytest.mark.gpu

@@ -43,3 +43,8 @@ def listed(names: Iterable[object], limit: int = 6) -> str:
     texts = [str(name) for name in names]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
+
+
+def is_a(instance: object, *class_names: str) -> bool:
+    """`isinstance` by name, since each of Lightning's two namespaces has its own classes."""
+    return any(cls.__name__ in class_names for cls in type(instance).__mro__)

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from torch import Tensor, nn
 # One call for many tensors. torch's own optimizers and `swa_utils` rest on these.
 foreach_lerp_ = torch._foreach_lerp_
 foreach_copy_ = torch._foreach_copy_
+foreach_norm = torch._foreach_norm
+
+# How often a tensor has been written in place, other than through `.data`.
+version = attrgetter("_version")
 
 # A check of values that can be part of a compiled graph.
 assert_async = torch._assert_async
@@ -21,6 +26,12 @@ without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 
 # Where set on a module, `module(...)` calls this in place of the hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
+
+# The attributes that every module has: its mode, and the dicts of its tensors, children and hooks.
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+# Where an evaluation loop collects what `self.log` is given, and counts the batches for the loggers' x axis.
+RESULTS, SEEN_BATCHES = "_results", "_seen_batches_per_dataloader"
 
 # A LightningModule's `trainer`, `device` and `dtype` can otherwise be set only along with its children's.
 TRAINER, DEVICE, DTYPE = "_trainer", "_device", "_dtype"
@@ -43,7 +54,7 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Whether a buffer is part of the state dict."""
-    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
+    return buffer not in module._non_persistent_buffers_set
 
 
 def call_with_hooks(module: nn.Module) -> Any:
@@ -51,14 +62,15 @@ def call_with_hooks(module: nn.Module) -> Any:
     return module._compiled_call_impl or module._call_impl
 
 
-def forward_pre_hooks(module: nn.Module) -> list[Any]:
-    """The hooks through which torch's pruning and older spectral norm are attached."""
-    return list(module._forward_pre_hooks.values())
+def uncompiled(function: Any) -> Any:
+    """The callable inside torch.compile's wrapper, or `function` itself if it is not one."""
+    is_a_wrapper = getattr(function, "_torchdynamo_wrapper_id", None) == id(function)
+    return function._torchdynamo_orig_callable if is_a_wrapper else function
 
 
-def is_spectral_norm(module: nn.Module) -> bool:
-    """Whether this is the parametrization that `spectral_norm` registers; its class is not exported."""
-    return isinstance(module, nn.utils.parametrizations._SpectralNorm)
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether FSDP1 has made a parameter part of a flat one."""
+    return hasattr(parameter, "_fsdp_flattened")
 
 
 def due_logger_step(trainer: Any) -> int | None:

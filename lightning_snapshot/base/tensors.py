@@ -2,14 +2,28 @@
 
 import zlib
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+
+from lightning_snapshot.base.copy_on_write import CopyOnWrite
 
 
 def is_fractional(value: object) -> bool:
     """Whether `value` is a tensor whose average is of its own kind, unlike integers and bools."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is a dense tensor of one of torch's own classes."""
+    return type(value) in (Tensor, Parameter, CopyOnWrite) and value.layout == torch.strided and not value.is_quantized
+
+
+def can_be_written(tensor: Tensor) -> bool:
+    """False for an expanded view, in which many elements are one place in memory."""
+    return tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.is_contiguous())
 
 
 def is_recording_python() -> bool:

@@ -5,10 +5,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_snapshot.base.names import listed
+from lightning_snapshot.base.names import is_a, listed
 from lightning_snapshot.cycles.schedule import Cycles
 from lightning_snapshot.training.callback import callbacks_of
-from lightning_snapshot.training.strategies import is_a
 
 _DEFAULT_MAX_EPOCHS = 1000
 

@@ -1,185 +1,231 @@
-"""One average through its life: not yet started, following training, or at rest between runs."""
+"""One average of one model, through training and the time between runs. It knows nothing of a Trainer."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
-from lightning_snapshot.base.undo import Undo, nothing_to_undo, until_undone
-from lightning_snapshot.ema.census import Selection
-from lightning_snapshot.ema.resting import Resting, WeightSet
+from lightning_snapshot.base.copier import NotCopied
+from lightning_snapshot.base.names import cleaned
+from lightning_snapshot.base.structure import map_tensors
+from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.ema.counters import Counters, Pace
+from lightning_snapshot.ema.given import paired_by_name
+from lightning_snapshot.ema.guards import OptimizerModes, restoring_buffers, without_gradients_to
 from lightning_snapshot.ema.shadow import Shadow
-from lightning_snapshot.ema.swap import Swap, Which
-from lightning_snapshot.ema.tally import Tally
+from lightning_snapshot.ema.switch import OTHER, RAW, Held, Switch
+from lightning_snapshot.ema.teacher import Teacher
+from lightning_snapshot.ema.weights import WeightSet
 from lightning_snapshot.training.strategies import Layout
 
+type Which = Literal["ema", "raw"]
 
-class Average:
-    """A model's raw weights and their average.
+
+class Average(NotCopied):
+    """A shadow, the switch that puts it into the model, and the teacher that reads it.
 
     Attributes:
-        weights: ``None`` until the average starts, a `Swap` while it follows training, else `Resting`.
-        peers: Every average of this model, this one included. The model holds at most one of them.
-        awaits_model: Whether `weights` were loaded by hand, and have yet to be paired with a model's.
+        use: The set that is scored and shipped.
+        key: Its name in checkpoints.
+        is_by_hand: Whether the user has set the shadow, so that it is kept whatever the model holds.
+        given: The argument of `set_average`, until there is a model to pair it with.
         remainder: While there is no model, its state dict with ``None`` for each averaged tensor.
+        optimizer_modes: While an evaluation has displaced the raw weights, the optimizers' flags that go with them.
+        is_saving: Whether a Trainer is writing a checkpoint.
     """
 
-    def __init__(self, selection: Selection, device: torch.device | None, shard: bool) -> None:
-        self.selection, self._device, self._shard = selection, device, shard
-        self.model: nn.Module | None = None
-        self._strategy: Any = None
-        self._layout: Layout | None = None
-        self.peers = [self]
+    def __init__(self, shadow: Shadow, use: Which = "raw", key: str = "") -> None:
+        self.shadow, self.use, self.key, self.switch = shadow, use, key, Switch()
+        self.is_by_hand = self.is_saving = False
+        self.given: dict[str, Any] | None = None
         self.remainder: dict[str, Any] | None = None
-        self._open_blocks = 0
-        self._scoring: Undo = nothing_to_undo
-        self.reset()
-
-    def reset(self, tally: Tally | None = None, weights: Resting | None = None) -> None:
-        """Forget everything, or replace it."""
-        self.tally = tally or Tally()
-        self.weights: Swap | Resting | None = weights
-        self.awaits_model = False
-
-    def continue_from(self, other: Average) -> None:
-        """Take another average's counters, resting weights and model."""
-        self.reset(copy.copy(other.tally), copy.copy(other.weights) if isinstance(other.weights, Resting) else None)
-        self.model, self._strategy, self._layout = other.model, other._strategy, other._layout
-
-    def attach(self, model: nn.Module | None, strategy: Any = None) -> None:
-        """Follow this model from now on."""
-        self.model, self._strategy, self._layout = model, strategy, None
-
-    def adopt(self, model: nn.Module | None, strategy: Any = None) -> None:
-        """Take `model` for the averaged one, if there is none yet and its names fit."""
-        if self.model is None and model is not None:
-            self.attach(model, strategy)
-            if self.weights and not self.sets()["ema"].weights_in(self.layout):
-                self.attach(None)
-
-    def decides_for(self, model: nn.Module) -> bool:
-        """Whether this is the average that chooses which weights of `model` are scored and shipped."""
-        return self is self.peers[0] and self.model is model
+        self.optimizer_modes: OptimizerModes | None = None
+        self._teacher: Teacher | None = None
 
     @property
-    def layout(self) -> Layout:
-        """The model and its sharding."""
-        if self.model is None:
-            raise RuntimeError("This EMACallback has no model yet. Run it in a Trainer first.")
-        self._layout = self._layout or Layout(self.model, self._strategy)
-        return self._layout
+    def model(self) -> nn.Module | None:
+        """The model, once there is one."""
+        return self.switch.model
+
+    def target(self, which: Which) -> Held:
+        """The set to put into the model. Before the first update, the average is the raw weights."""
+        return self.shadow if which == "ema" and self.shadow.counters.updates else RAW
+
+    # Finding the model
+
+    def attach(self, model: nn.Module, strategy: Any = None) -> None:
+        """Take this model for the averaged one."""
+        if model is not self.model:
+            self.switch = Switch(model, strategy, self.switch.raw, self.switch.holds)
+        self.switch.strategy = strategy or self.switch.strategy
+
+    def adopt(self, model: nn.Module | None, strategy: Any = None) -> None:
+        """`attach`, if there is no model yet or nothing to lose, and the names fit."""
+        if model is None or model is self.model or (self.model is not None and self.shadow.values):
+            return
+        index = Switch(model, strategy).index()
+        if self.given or not self.shadow.values or not self.shadow.values.keys().isdisjoint(index.by_name):
+            self.attach(model, strategy)
+            self.switch.raw, self.shadow.values = self.switch.raw.linked(index), self.shadow.values.linked(index)
+
+    def pair_with_model(self) -> None:
+        """Keep a shadow that was set by hand: unless the model holds one of its sets, its weights are the raw ones."""
+        if self.model is not None and self.given is not None and next(self.model.parameters(), None) is not None:
+            values = paired_by_name(self.given, Layout(self.model, self.switch.strategy), self.shadow.selection)
+            self.shadow.load(self.shadow.counters, values)
+            self.given = None
+        if self.model is not None and self.is_by_hand:
+            found = self.switch.found(self.shadow)
+            if found is OTHER:
+                self.switch = Switch(self.model, self.switch.strategy)
+            else:
+                self.switch.holds = found
+
+    def continue_from(self, other: Average) -> None:
+        """Take over from an average whose run has ended."""
+        self.shadow.load(other.shadow.counters, other.shadow.values, other.shadow.refreshed)
+        holds = self.shadow if other.switch.holds is other.shadow else other.switch.holds
+        self.switch = Switch(other.model, other.switch.strategy, other.switch.raw, holds)
+        self.is_by_hand, self.given, self._teacher, other._teacher = other.is_by_hand, other.given, other._teacher, None
+
+    def set(self, state: Mapping[str, Any], counters: Counters) -> None:
+        """Start from an average that was made elsewhere."""
+        given = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), dict(state))
+        if self.model is None or next(self.model.parameters(), None) is None:
+            self.given, self.remainder = given, {key: None if is_fractional(v) else v for key, v in given.items()}
+            values = WeightSet.of_whole({name: v for name, v in cleaned(given).items() if is_fractional(v)})
+        else:
+            values = paired_by_name(given, Layout(self.model, self.switch.strategy), self.shadow.selection)
+            if self.switch.found() is not self.switch.holds:
+                self.switch = Switch(self.model, self.switch.strategy)
+        self.shadow.load(counters, values)
+        self.is_by_hand = not self.switch.is_training
+        if self.model is not None:
+            self.switch.reload(self.shadow)
+        if self.switch.is_training:
+            self.start()
+        self.update_teacher()
 
     # Training
 
+    def found(self) -> Held:
+        """Which set the model holds. An average that is not the scored one counts as the user's own weights."""
+        return self.switch.found(*[self.shadow] * (self.use == "ema"))
+
+    def return_to_raw(self) -> bool:
+        """Between runs, put the raw weights back to train on. Returns False if the user has loaded others."""
+        self.pair_with_model()
+        switch, found = self.switch, self.found()
+        if isinstance(found, Shadow) and not switch.is_training:
+            index = switch.index()
+            buffers = [weight for weight in index.weights if weight.is_buffer]
+            changed = WeightSet.copied_from(switch.raw.overlaid(found.shipped(index)).differing(buffers))
+            switch.raw, switch.holds = switch.raw.overlaid(changed), found
+            found.overwrite(changed)
+            switch.put(RAW)
+        elif found is RAW:
+            switch.holds = RAW
+        return found is not OTHER
+
+    def begin_training(self) -> None:
+        """Join the run that trains the model."""
+        assert self.model is not None
+        if not self.switch.is_training and not self.return_to_raw():
+            rank_zero_info("The model has been given other weights. They are kept, and the average restarts from them.")
+            self.shadow.load(Counters(), WeightSet())
+        self.switch, self.is_by_hand = Switch.for_training(self.model, self.switch.strategy), False
+
     def start(self) -> None:
-        """Follow training: from the resting average if there is one, else from the model's weights."""
-        stored = self.weights.sets["ema"] if isinstance(self.weights, Resting) else WeightSet()
-        self._layout = Layout(self.layout.model, self._strategy, shard=self._shard)
-        self.weights = Swap(Shadow(self._layout, self.selection, self._device, stored.values_for))
+        """Move the shadow with the steps from now on."""
+        assert self.model is not None
+        self.shadow.follow(Layout(self.model, self.switch.strategy, shard=self.shadow.shard))
+        self.update_teacher()
 
-    def return_to_raw(self, *, whatever_it_holds: bool = False) -> None:
-        """Put the raw weights back to train on. If the user has loaded others, those stand and the average restarts."""
-        if not isinstance(self.weights, Resting):
-            return
-        if whatever_it_holds:
-            self.weights.put(self.layout, "raw")
-        elif found := self.found():
-            self.weights.accept_changed_buffers(self.layout, found)
-            self.weights.put(self.layout, "raw")
-        else:
-            rank_zero_info("The model has been given other weights, so its moving average restarts from them.")
-            self.reset()
+    def before_step(self) -> None:
+        """Prepare for a step of the optimizer."""
+        if self.switch.holds is not RAW:
+            raise RuntimeError(
+                "An optimizer stepped while the model held its average. Step outside `averaged_weights()`."
+            )
+        self.shadow.admit_new_weights()
 
-    def adopt_rank_zero_buffers(self) -> None:
-        """During training, make every rank's averaged buffers the ones that get saved. Collective."""
-        if isinstance(self.weights, Swap):
-            self.weights.shadow.adopt_rank_zero_buffers()
+    def take_step(self, pace: Pace) -> None:
+        """Count the step that the optimizer has taken, and update if that is due."""
+        if self.shadow.take_step(pace) and self._teacher:
+            self._teacher.follow(self.shadow)
 
-    def rest(self) -> None:
-        """Stop following training, and keep both sets on the host. This needs no other rank."""
-        if isinstance(swap := self.weights, Swap):
-            self.weights = Resting(WeightSet.of(swap.parts("ema")), WeightSet.of(swap.parts("raw")), swap.holds)
+    def repair(self) -> None:
+        """Rid the shadow of values that are not finite, wherever the raw weights are rid of them."""
+        if self.model is not None and self.shadow.values:
+            self.shadow.repair(self.switch.index(), self.switch.raw_apart())
 
-    # What the model holds
-
-    def found(self) -> Which | None:
-        """Which of this average's sets the model holds, if either."""
-        if not isinstance(self.weights, Resting):
-            return self.weights.holds if self.weights else None
-        self._pair_with_model()
-        return self.weights.found_in(self.layout)
-
-    def hold(self, which: Which) -> Undo:
-        """Make the model hold the set `which`. Before the first update, the average is the raw weights."""
-        self._pair_with_model()
-        undo_others, undo_own = self._others_to_raw(), self._hold_own(which if self.tally.updates else "raw")
-        return lambda: (undo_own(), undo_others())
-
-    def hold_for_scoring(self, use: Which) -> Undo:
-        """`hold`, unless the user has chosen the model's present weights by loading them."""
-        self._pair_with_model()
-        # In this order, since looking into the model may be collective, and one rank may test alone after `fit`.
-        if isinstance(self.weights, Resting) and (self.weights.holds == use or self.found() != self.weights.holds):
-            return nothing_to_undo
-        return self.hold(use)
+    # Reading
 
     @contextmanager
-    def chosen(self, which: Which) -> Iterator[None]:
-        """A block in which the model holds the set `which`, even for a Trainer that scores it."""
-        with until_undone(self.hold(which)):
-            self._open_blocks += 1
-            try:
-                yield
-            finally:
-                self._open_blocks -= 1
+    def chosen(self, which: Which, *, in_a_step: bool) -> Iterator[None]:
+        """A block in which the model holds the set `which`, even for a Trainer that scores or saves it."""
+        self.pair_with_model()
+        switch, layout = self.switch, self.switch.index().layout
+        if in_a_step and which == "ema" and layout.has_flat_parameters:
+            raise RuntimeError("FSDP1 cannot change its weights inside a training step. Shard with `fully_shard`.")
+        with ExitStack() as stack:
+            if which == "ema" and in_a_step:
+                stack.enter_context(restoring_buffers(layout.model))
+            elif which == "ema":
+                self.repair()  # It waits for the device, which a step must not.
+            stack.enter_context(switch.holding(self.shadow if which == "ema" else RAW, is_the_users=True))
+            if which == "ema" and switch.is_training and torch.is_grad_enabled():
+                stack.enter_context(without_gradients_to(layout.model))
+            yield
 
-    def start_scoring(self, use: Which, then: Undo) -> None:
-        """Hold the set `use` until `stop_scoring`, which also calls `then`. Collective."""
-        is_held_already = use == "raw" and isinstance(self.weights, Swap)
-        if self.tally.updates and not is_held_already and not any(peer._open_blocks for peer in self.peers):
-            self.adopt_rank_zero_buffers()
-            undo = self.hold_for_scoring(use)
-            self._scoring = lambda: (undo(), then())
+    def teacher(self) -> nn.Module:
+        """The model as the average."""
+        if self._teacher is None or self._teacher.model is not self.model:
+            self.pair_with_model()
+            self.repair()
+            self._teacher = Teacher(self._unsharded_model(), self.shadow)
+        elif self._teacher.is_outdated():
+            self.update_teacher()
+        elif not (self.shadow.is_following and self.shadow.counters.updates):  # Otherwise the last step has done it.
+            self._teacher.follow(self.shadow)
+        return self._teacher.module
 
-    def stop_scoring(self, *, alone: bool = False) -> None:
-        """End `start_scoring`. A rank that is `alone`, as after an exception, cannot make a sharded swap."""
-        undo, self._scoring = self._scoring, nothing_to_undo
-        if not (alone and self._layout and self._layout.is_sharded):
-            undo()
+    def update_teacher(self) -> None:
+        """Make the teacher, if there is one, catch up with changes of any kind."""
+        if self._teacher and self._teacher.model is self.model:
+            self._unsharded_model()
+            self._teacher.follow(self.shadow, thoroughly=True)
 
-    def leave_in_model(self) -> None:
-        """Give the model the average for good, if it still holds the raw weights."""
-        if isinstance(self.weights, Resting) and self.tally.updates and self.found() == "raw":
-            self.weights.put(self.layout, "ema")
+    def _unsharded_model(self) -> nn.Module:
+        index = self.switch.index()
+        if Layout(index.layout.model, self.switch.strategy, shard=self.shadow.shard).is_sharded:
+            raise RuntimeError(
+                "`.module` needs the whole average on each rank, which FSDP and `shard=True` do not keep. "
+                "Use DDP with `shard=False`, or call the model inside `averaged_weights()`."
+            )
+        self.shadow.shipped(index)
+        return index.layout.model
 
-    def sets(self) -> dict[Which, WeightSet]:
-        """Both sets as they are now, not copied."""
-        if isinstance(self.weights, Swap):
-            self.weights.shadow.refresh()
-            return {which: WeightSet.of(self.weights.parts(which), apart=False) for which in ("ema", "raw")}
-        return self.weights.sets if self.weights else {"ema": WeightSet(), "raw": WeightSet()}
 
-    def _pair_with_model(self) -> None:
-        """Unless the model holds one of the sets that were loaded by hand, its weights are the raw ones."""
-        if self.awaits_model and isinstance(self.weights, Resting):
-            self.awaits_model = False
-            found = self.weights.found_in(self.layout)
-            self.weights.holds = found or "raw"
-            if found is None:
-                with until_undone(self._others_to_raw()):
-                    self.weights.sets["raw"] = WeightSet.of_live(self.weights.sets["ema"].weights_in(self.layout))
+def end_training(averages: list[Average], *, has_failed: bool) -> None:
+    """Take both sets of each average to the host, and leave the scored one in the model.
 
-    def _hold_own(self, which: Which) -> Undo:
-        if isinstance(self.weights, Resting):
-            return self.weights.hold(self.layout, which)
-        return self.weights.hold(which) if self.weights else nothing_to_undo
-
-    def _others_to_raw(self) -> Undo:
-        for peer in self.peers:
-            if peer is not self and peer.model is self.model and peer.weights and peer.weights.holds == "ema":
-                return peer._hold_own("raw")
-        return nothing_to_undo
+    After a failure the raw weights stay in the model, and nothing here waits for another rank.
+    """
+    for average in averages:
+        average.shadow.has_step = False
+        if not has_failed:
+            average.shadow.adopt_rank_zero_buffers()
+        average.repair()
+        average.shadow.stop()
+    for average in averages:
+        average.switch.end_training([other.shadow for other in averages])
+    for average in () if has_failed else averages:
+        average.pair_with_model()
+        if (target := average.target(average.use)) is not RAW and average.switch.found() is RAW:
+            average.switch.holds = RAW
+            average.switch.put(target)
+        average.update_teacher()

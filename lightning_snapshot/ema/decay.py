@@ -98,3 +98,17 @@ class PowerFunction(_Named):
 
     def __call__(self, n: int) -> float:
         return float((n / (n + 1)) ** (self._exponent + 1))
+
+
+@final
+class Uniform(_Named):
+    """``n / (n + 1)``: the plain mean of the steps since `start_step`, as in stochastic weight averaging.
+
+    See Izmailov et al. 2018, arXiv 1803.05407.
+
+    >>> Uniform()(0), Uniform()(3)
+    (0.0, 0.75)
+    """
+
+    def __call__(self, n: int) -> float:
+        return n / (n + 1)

@@ -1,25 +1,24 @@
-"""The arithmetic on many tensors at once: few calls, and never a temporary of the model's size."""
+"""The arithmetic on many tensors at once: few calls, few waits for a device, and no temporary of the model's size."""
 
-import cmath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_snapshot.base.private import foreach_copy_, foreach_lerp_
+from lightning_snapshot.base.atomic import Calls
+from lightning_snapshot.base.private import foreach_copy_, foreach_lerp_, foreach_norm
 
 # Below this many elements, a call costs more than copying the tensor next to others.
 _SMALL = 4096
 
 
 class Pair(NamedTuple):
-    """A shadow and the model's tensor that it follows."""
+    """A tensor that is stored apart from the model, and the model's own that it stands for."""
 
-    shadow: Tensor
+    stored: Tensor
     live: Tensor
 
 
@@ -36,7 +35,7 @@ def _chunks(pair: Pair) -> Iterator[Pair]:
         return
     dim = next(dim for dim, length in enumerate(pair.live.shape) if length > 1)
     rows = max(1, limit * pair.live.shape[dim] // size)
-    for chunk in map(Pair, pair.shadow.split(rows, dim), pair.live.split(rows, dim), strict=True):
+    for chunk in map(Pair, pair.stored.split(rows, dim), pair.live.split(rows, dim), strict=True):
         yield from _chunks(chunk)
 
 
@@ -44,7 +43,7 @@ def _by_kind(pairs: Iterable[Pair]) -> list[list[Pair]]:
     """Groups that agree in dtypes and devices, as grouped calls need."""
     kinds = defaultdict(list)
     for pair in pairs:
-        kinds[pair.shadow.dtype, pair.shadow.device, pair.live.dtype, pair.live.device].append(pair)
+        kinds[pair.stored.dtype, pair.stored.device, pair.live.dtype, pair.live.device].append(pair)
     return list(kinds.values())
 
 
@@ -61,75 +60,110 @@ def _batches(pairs: list[Pair]) -> Iterator[list[Pair]]:
     yield batch
 
 
+def is_packed(live: Tensor) -> bool:
+    """Whether `Lerp` moves the shadow of this tensor into memory that it shares with other small ones."""
+    return live.numel() < _SMALL and live.is_contiguous()
+
+
 class Lerp:
     """Moves many shadows toward their live tensors.
 
-    Large tensors are updated where they are. Small ones are packed: their shadows are re-seated in
-    one flat tensor. Those of another dtype or device than their shadow are converted chunk by chunk.
+    Large tensors are updated where they are. Small ones, and those of another dtype or device than their shadow, go
+    through a scratch tensor of at most the chunk size.
+    """
+
+    def __init__(self, pairs: Iterable[Pair]) -> None:
+        self._direct: list[tuple[list[Tensor], list[Tensor]]] = []
+        self._staged: list[tuple[Calls, Tensor, Tensor]] = []
+        for kind in _by_kind(pairs):
+            shadow, live = kind[0]
+            small = [pair for pair in kind if is_packed(pair.live)]
+            large = [pair for pair in kind if not is_packed(pair.live)]
+            converts = (shadow.dtype, shadow.device) != (live.dtype, live.device)
+            size = min(sum(pair.live.numel() for pair in (kind if converts else small)), _chunk_size(live))
+            scratch = shadow.new_empty(size)
+            gathered = live.new_empty(size if small else 0) if converts else scratch
+            for batch in _batches(small) if small else ():
+                flat, lives = _pack(batch), [pair.live.view(-1) for pair in batch]
+                staged, out = scratch[: len(flat)], gathered[: len(flat)]
+                calls: Calls = [partial(torch.cat, lives, out=out), *[partial(staged.copy_, out)] * converts]
+                self._staged.append((calls, flat, staged))
+            for chunk in (chunk for pair in large for chunk in _chunks(pair)) if converts else ():
+                staged = scratch[: chunk.live.numel()].view(chunk.live.shape)
+                self._staged.append(([partial(staged.copy_, chunk.live)], chunk.stored, staged))
+            if large and not converts:
+                self._direct.append(([pair.stored for pair in large], [pair.live for pair in large]))
+
+    def calls(self, weight: float) -> Calls:
+        """The calls that make ``shadow += weight * (live - shadow)``."""
+        calls: Calls = [partial(foreach_lerp_, shadows, lives, weight) for shadows, lives in self._direct]
+        for stage, shadow, staged in self._staged:
+            calls += [*stage, partial(shadow.lerp_, staged, weight)]
+        return calls
+
+
+def _pack(pairs: list[Pair]) -> Tensor:
+    flat = torch.cat([pair.stored.reshape(-1) for pair in pairs])
+    for pair, place in zip(pairs, flat.split([pair.live.numel() for pair in pairs]), strict=True):
+        pair.stored.set_(place.view(pair.stored.shape))
+    return flat
+
+
+def copy_calls(pairs: Iterable[Pair], *, to_live: bool) -> Calls:
+    """The calls that copy one tensor of each pair to the other."""
+    kinds = [([pair.stored for pair in kind], [pair.live for pair in kind]) for kind in _by_kind(pairs)]
+    return [partial(foreach_copy_, *(tensors[::-1] if to_live else tensors)) for tensors in kinds]
+
+
+def _read(findings: list[Tensor | bool]) -> list[bool]:
+    """Booleans that may be on devices, with one wait for each device."""
+    on_device = defaultdict(list)
+    for finding in findings:
+        if isinstance(finding, Tensor):
+            on_device[finding.device].append(finding)
+    values = {device: iter(torch.stack(group).tolist()) for device, group in on_device.items()}
+    return [next(values[finding.device]) if isinstance(finding, Tensor) else finding for finding in findings]
+
+
+def differ(pairs: Iterable[Pair], rounding: torch.dtype | None = None) -> list[bool]:
+    """Whether each live tensor is other than what loading the stored one would give. NaN equals NaN.
 
     Args:
-        finite: Pairs that hold only finite values.
-        any_values: Pairs that may not. A plain lerp would turn a mask's ``-inf`` into NaN; here an
-            element with no finite average takes the live value.
+        pairs: The tensors.
+        rounding: Overlook what adding and subtracting in this dtype could leave behind.
     """
-
-    def __init__(self, finite: Iterable[Pair], any_values: Iterable[Pair]) -> None:
-        direct: list[Pair] = []
-        small: list[Pair] = []
-        self._blocks: list[tuple[Tensor, list[Tensor], bool]] = []
-        for careful, pairs in ((False, finite), (True, any_values)):
-            for pair in pairs:
-                shadow, live = pair
-                if live.numel() < _SMALL and live.is_contiguous():
-                    small.append(pair)
-                elif not careful and (shadow.dtype, shadow.device) == (live.dtype, live.device):
-                    direct.append(pair)
-                else:
-                    self._blocks += [(chunk.shadow, [chunk.live], careful) for chunk in _chunks(pair)]
-        self._direct = [tuple(map(list, zip(*kind, strict=True))) for kind in _by_kind(direct)]
-        self._blocks += [_pack(batch) for kind in _by_kind(small) for batch in _batches(kind)]
-
-    def __call__(self, weight: float) -> None:
-        with torch.inference_mode():
-            for shadows, lives in self._direct:
-                foreach_lerp_(shadows, lives, weight)
-            for block in self._blocks:
-                _lerp_block(*block, weight)
+    return _read([_differs(stored.to(live), live, rounding) for stored, live in pairs])
 
 
-def _lerp_block(shadow: Tensor, lives: list[Tensor], careful: bool, weight: float) -> None:
-    live = (torch.cat(lives) if len(lives) > 1 else lives[0]).to(shadow)
-    shadow.lerp_(live, weight)
-    # Looking first is quicker on a CPU. Elsewhere it would make the host wait.
-    if careful and not (shadow.is_cpu and cmath.isfinite(shadow.sum().item())):
-        torch.where(shadow.isfinite(), shadow, live, out=shadow)
+def _differs(stored: Tensor, live: Tensor, rounding: torch.dtype | None) -> Tensor | bool:
+    if not live.numel() or live.is_meta or (live.is_cpu and torch.equal(stored, live)):
+        return False
+    if rounding is None or not live.is_floating_point():
+        return ((stored != live) & ~(stored.isnan() & live.isnan())).any()
+    # What was added and taken away may have been far larger than the tensor, so there is an absolute part too.
+    allowance = 4 * torch.finfo(rounding).eps * stored.abs().nan_to_num(0, 0).max() + 2e-6
+    return (((stored - live).abs() > allowance) | (stored.isnan() != live.isnan())).any()
 
 
-def _pack(pairs: list[Pair]) -> tuple[Tensor, list[Tensor], bool]:
-    flat = torch.cat([pair.shadow.reshape(-1) for pair in pairs])
-    for pair, seat in zip(pairs, flat.split([pair.live.numel() for pair in pairs]), strict=True):
-        pair.shadow.set_(seat.view(pair.shadow.shape))
-    return flat, [pair.live.view(-1) for pair in pairs], True
+def not_finite(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that hold a NaN or an infinity, and perhaps some whose values are merely huge."""
+    result = []
+    for kind in _by_kind(Pair(tensor, tensor) for tensor in tensors):
+        group = [pair.stored for pair in kind]
+        finite = torch.stack(foreach_norm(group)).isfinite().tolist()
+        result += [tensor for tensor, is_finite in zip(group, finite, strict=True) if not is_finite]
+    return result
 
 
-def exchange_calls(pairs: Iterable[Pair]) -> list[Callable[[], Any]]:
-    """Calls that make the two tensors of each pair trade values, through one small scratch tensor."""
-    calls: list[Callable[[], Any]] = []
-    for kind in _by_kind(chunk for pair in pairs for chunk in _chunks(pair)):
-        batches = [(batch, [pair.live.numel() for pair in batch]) for batch in _batches(kind)]
-        scratch = kind[0].live.new_empty(max(sum(sizes) for _, sizes in batches))
-        for batch, sizes in batches:
-            shadows, lives = map(list, zip(*batch, strict=True))
-            spare = list(map(Tensor.view_as, scratch[: sum(sizes)].split(sizes), lives, strict=True))
-            calls += [partial(foreach_copy_, *step) for step in ((spare, lives), (lives, shadows), (shadows, spare))]
-    return calls
+@torch.inference_mode()
+def repair(pair: Pair) -> None:
+    """Give the stored elements that are not finite the live values. A lerp makes a NaN even of two ``-inf``."""
+    for stored, live in _chunks(pair):
+        torch.where(stored.isfinite(), stored, live.to(stored), out=stored)
 
 
-def uninterrupted(calls: Iterable[Callable[[], Any]]) -> None:
-    """Run calls that are all implemented in C, with no bytecode in between.
-
-    Python handles signals only between bytecodes, so neither Ctrl-C nor a cluster's request for a
-    checkpoint can find the work half done.
-    """
-    with torch.inference_mode():
-        list(map(methodcaller("__call__"), calls))
+def checksum(tensor: Tensor) -> Tensor:
+    """A sum of the tensor's bits, on its device. It takes one read, where a comparison needs a copy and two."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.itemsize]
+    return real.view(bits).sum(dtype=torch.promote_types(bits, torch.int32))

@@ -1,108 +1,170 @@
-"""The averaged tensors, during training."""
+"""The stored average, and its update."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from lightning_snapshot.base.tensors import wide
-from lightning_snapshot.ema.census import Census, Selection, Weight
-from lightning_snapshot.ema.kernels import Lerp, Pair
+from lightning_snapshot.base.atomic import Calls, assignment, atomically, new_ticket
+from lightning_snapshot.base.tensors import is_fractional, wide
+from lightning_snapshot.ema import kernels
+from lightning_snapshot.ema.counters import Counters, Pace
+from lightning_snapshot.ema.index import TensorIndex, Weight
+from lightning_snapshot.ema.kernels import Pair
+from lightning_snapshot.ema.selection import Selection
+from lightning_snapshot.ema.weights import WeightSet
 from lightning_snapshot.training.strategies import Layout
 
 
-@dataclass(eq=False)
-class Entry:
-    """A weight and this rank's part of its shadow. It lasts when the weight is replaced, moved or renamed."""
+@dataclass(frozen=True)
+class _Plan:
+    """How to update, for as long as the model stays as `index` found it."""
 
-    weight: Weight
-    shadow: Tensor
-    finite: bool
-
-    @property
-    def live(self) -> Tensor:
-        """This rank's part of the weight."""
-        return self.weight.part.live
-
-    @property
-    def pair(self) -> Pair:
-        """The shadow and the live tensor."""
-        return Pair(self.shadow, self.live)
+    index: TensorIndex
+    lerp: kernels.Lerp
+    frozen: list[Weight]
+    masks: list[Pair]  # These began with values that are not finite, as an additive mask does.
 
 
 class Shadow:
-    """One tensor of at least float32 for each weight that has trained, following the model as it changes.
+    """A tensor of at least float32 for each weight that has trained. It never trades places with the model's.
 
-    Args:
-        layout: The model, and how it is sharded.
-        selection: What to average.
-        device: Where to keep the shadow; by default beside each weight.
-        stored: Gives a weight's earlier shadow, if it has one. The others start from the weights.
+    A signal handler may read it, and so finish a step, between any two lines. Each change is therefore planned
+    first, and made at once with the ticket that was current when the planning began.
+
+    Attributes:
+        values: The tensors.
+        refreshed: Normalization statistics that were made for a validation since the last update.
+        has_step: Whether the optimizer has taken a step that `counters` does not count yet.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        selection: Selection,
-        device: torch.device | None,
-        stored: Callable[[Weight], Tensor | None] = lambda _: None,
-    ) -> None:
-        self.layout, self.selection, self._device = layout, selection, device
-        self.entries: list[Entry] = []
-        self._bind(stored)
+    def __init__(self, selection: Selection, device: torch.device | None, shard: bool) -> None:
+        self.selection, self.device, self.shard = selection, device, shard
+        self.counters, self.values, self.refreshed, self.has_step = Counters(), WeightSet(), WeightSet(), False
+        self._layout: Layout | None = None
+        self._plan: _Plan | None = None
+        self._ticket = new_ticket()
+
+    @property
+    def is_following(self) -> bool:
+        """Whether steps move it."""
+        return self._layout is not None
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether this rank has only a share of it."""
+        return any(stored.part for stored in self.values.values())
+
+    def load(self, counters: Counters, values: WeightSet, refreshed: WeightSet | None = None) -> None:
+        """Replace everything. The tensors are copied before they are first updated."""
+        refreshed = refreshed or WeightSet()
+        self._change(counters=counters, values=values, refreshed=refreshed, has_step=False, _plan=None)
+
+    def overwrite(self, buffers: WeightSet) -> None:
+        """Take new values for those of these buffers that are averaged."""
+        if buffers:
+            averaged = WeightSet({name: stored for name, stored in buffers.items() if name in self.values})
+            refreshed = WeightSet({name: stored for name, stored in self.refreshed.items() if name not in buffers})
+            self._change(values=self.values.overlaid(averaged), refreshed=refreshed, _plan=None)
+
+    # Training
+
+    def follow(self, layout: Layout) -> None:
+        """Move with the steps from now on. Weights that have no shadow yet start from their present values."""
+        self._change(_layout=layout)
+        self._current_plan()
+
+    def stop(self) -> None:
+        """Stop following, and go to the host."""
+        self._change(values=self.values.on_host(), refreshed=self.refreshed.on_host(), _layout=None, _plan=None)
 
     def admit_new_weights(self) -> None:
         """Start the shadows of newly unfrozen or materialized weights. Call it before a step changes them."""
-        if self._census.has_materialized() or any(weight.trains for weight in self._frozen):
-            self._bind()
+        plan = self._plan
+        if plan and (plan.index.has_new_parameters() or any(weight.trains for weight in plan.frozen)):
+            self._replan(self._ticket)
 
-    def refresh(self) -> None:
-        """Catch up with any change to the model's structure."""
-        if self._census.is_outdated():
-            self._bind()
-
-    def update(self, decay: float) -> None:
-        """``shadow = decay * shadow + (1 - decay) * weight``."""
-        self.refresh()
-        self._lerp(1 - decay)
+    def take_step(self, pace: Pace) -> bool:
+        """Count the step that the optimizer has taken, if any. Returns whether there was one."""
+        had_step = self.has_step
+        while (ticket := self._ticket) and self.has_step:
+            counters, decay = pace.step(self.counters, is_averaging=self.is_following)
+            if decay is None:
+                self._commit(ticket, [], counters=counters, has_step=False)
+                continue
+            plan, refreshed = self._current_plan(), self.refreshed and WeightSet()
+            self._commit(ticket, plan.lerp.calls(1 - decay), counters=counters, has_step=False, refreshed=refreshed)
+            for pair in plan.masks:
+                kernels.repair(pair)
+        return had_step
 
     def adopt_rank_zero_buffers(self) -> None:
-        """Make every rank's averaged buffers the ones that get saved. Collective."""
-        self.refresh()
-        buffers = [entry for entry in self.entries if entry.weight.is_buffer]
-        self.layout.copy_from_rank_zero(
-            [entry.shadow for entry in buffers if entry.live.shape == entry.weight.part.shape]
-        )
+        """During training, make every rank's averaged buffers the ones that get saved. Collective."""
+        if self._layout and self._layout.has_other_ranks:
+            buffers = self.values.matched(weight for weight in self._current_plan().index.weights if weight.is_buffer)
+            self._layout.copy_from_rank_zero([stored.values for _, stored in buffers if not stored.part])
 
-    @torch.inference_mode(False)  # A tensor made in inference mode could not be updated outside it.
-    def _bind(self, stored: Callable[[Weight], Tensor | None] = lambda _: None) -> None:
-        census = Census(self.layout, self.selection)
-        by_tensor = {id(entry.weight.tensor): entry for entry in self.entries}
-        by_name = {name: entry for entry in self.entries for name in entry.weight.names}
-        entries: dict[Entry, None] = {}
-        self._frozen: list[Weight] = []
-        for weight in census.weights:
+    # Reading
+
+    def shipped(self, index: TensorIndex) -> WeightSet:
+        """The average, under the names in `index`. It is empty before the first update."""
+        if self.is_following:
+            self._current_plan()
+        else:
+            self.values = self.values.following(index)
+        return self.values.overlaid(self.refreshed) if self.counters.updates else WeightSet()
+
+    def repair(self, index: TensorIndex, raw: WeightSet) -> None:
+        """Give the elements that are not finite their raw values: those in `raw`, or else the model's."""
+        self.shipped(index)
+        matched = [
+            (weight, stored) for weight, stored in self.values.matched(index.weights) if is_fractional(stored.values)
+        ]
+        faulty = set(map(id, kernels.not_finite([stored.values for _, stored in matched])))
+        for weight, stored in matched:
+            if id(stored.values) in faulty:
+                aside = raw.matched([weight])
+                kernels.repair(stored.pair(weight, aside[0][1].for_part(weight) if aside else None))
+
+    # Changing
+
+    def _commit(self, ticket: Iterable[bool], calls: Calls, **attributes: Any) -> None:
+        atomically([*calls, assignment(self, _ticket=new_ticket(), **attributes)], ticket)
+
+    def _change(self, **attributes: Any) -> None:
+        self._commit(self._ticket, [], **attributes)
+
+    def _current_plan(self) -> _Plan:
+        while True:
+            ticket, plan = self._ticket, self._plan
+            if plan and not plan.index.is_outdated():
+                return plan
+            self._replan(ticket)
+
+    @torch.inference_mode(False)  # Replicas share these tensors, and autograd refuses those of inference mode.
+    def _replan(self, ticket: Iterable[bool]) -> None:
+        assert self._layout
+        index = TensorIndex(self._layout.renewed(), self.selection)
+        earlier = dict(self.values.following(index).matched(index.weights))
+        reusable = {id(stored.values) for stored in self.values.values()} if self._plan else set()
+        pairs, frozen = {}, []
+        for weight in index.weights:
             live = weight.part.live
-            entry = by_tensor.get(id(weight.tensor)) or by_name.get(weight.names[0])
-            if entry and entry.shadow.shape == live.shape:
-                if entry in entries:  # Weights that were tied have come apart.
-                    entry = Entry(weight, entry.shadow.clone(), entry.finite)
-                entry.weight = weight
-                entry.shadow = entry.shadow.to(self._device or live.device, wide(live.dtype))
-            elif (start := stored(weight)) is not None or weight.trains:
-                entry = self._new_entry(weight, live if start is None else start)
-            else:
-                self._frozen.append(weight)
+            if weight not in earlier and not weight.trains:
+                frozen.append(weight)
                 continue
-            entries[entry] = None
-        self._census, self.entries = census, list(entries)
-        self._lerp = Lerp(
-            [entry.pair for entry in entries if entry.finite], [entry.pair for entry in entries if not entry.finite]
+            start = earlier[weight].for_part(weight) if weight in earlier else live
+            kind = (self.device or live.device).type, wide(live.dtype)
+            is_in_place = (start.device.type, start.dtype) == kind and (self.device or start.device == live.device)
+            if id(start) in reusable and is_in_place and not kernels.is_packed(live):
+                reusable.remove(id(start))  # Weights that were tied may have come apart.
+            else:
+                start = torch.empty_like(live, dtype=wide(live.dtype), device=self.device).copy_(start)
+            pairs[weight] = Pair(start, live)
+        lerp = kernels.Lerp(pairs.values())
+        masks = set(map(id, kernels.not_finite([pair.stored for pair in pairs.values()])))
+        plan = _Plan(index, lerp, frozen, [pair for pair in pairs.values() if id(pair.stored) in masks])
+        self._commit(
+            ticket, [], _plan=plan, values=WeightSet.of((weight, pair.stored) for weight, pair in pairs.items())
         )
-
-    def _new_entry(self, weight: Weight, start: Tensor) -> Entry:
-        live = weight.part.live
-        shadow = torch.empty_like(live, dtype=wide(live.dtype), device=self._device).copy_(start)
-        # A buffer may overflow at any time. A parameter does so only by design, from the start, or by diverging.
-        return Entry(weight, shadow, finite=not weight.is_buffer and bool(shadow.sum().isfinite()))

@@ -13,7 +13,6 @@ from lightning_snapshot.base.tensors import same
 from lightning_snapshot.ensemble.guard import Guard
 
 _ABSENT = sentinel("_ABSENT")
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def _own_copy(value: Any) -> Any:
@@ -63,7 +62,7 @@ class Scratch:
             (module, key)
             for module in modules.values()
             for key, value in {**vars(type(module)), **vars(module)}.items()
-            if _is_blank(value) and key not in _TORCH_ATTRIBUTES and not key.startswith("__")
+            if _is_blank(value) and key not in private.MODULE_ATTRIBUTES and not key.startswith("__")
         ]
 
     def watch(self, member: int, skipped: Iterable[tuple[dict[str, Any], str]]) -> Callable[[], None]:
@@ -72,7 +71,7 @@ class Scratch:
 
         def attributes(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
             holders = [holder for holder in (vars(module), private.own_buffers(module)) if isinstance(holder, dict)]
-            pairs = [(holder, key) for holder in holders for key in holder if key not in _TORCH_ATTRIBUTES]
+            pairs = [(holder, key) for holder in holders for key in holder if key not in private.MODULE_ATTRIBUTES]
             return [(holder, key) for holder, key in pairs if (id(holder), key) not in ignored]
 
         before = {

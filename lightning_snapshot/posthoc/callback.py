@@ -11,6 +11,7 @@ from lightning_snapshot.base import arguments
 from lightning_snapshot.base.tensors import same
 from lightning_snapshot.ema.callback import EMACallback
 from lightning_snapshot.ema.decay import PowerFunction
+from lightning_snapshot.ema.reading import complete_state_dict
 from lightning_snapshot.storage.files import PathLike
 from lightning_snapshot.storage.formats import HEADER
 from lightning_snapshot.storage.snapshot import plain_state_dict
@@ -37,6 +38,7 @@ class PostHocEMACallback(RecordingCallback):
         save_every_n_steps: int,
         dirpath: PathLike | None = None,
         every_n_steps: int = 1,
+        include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
         device: str | torch.device | None = None,
         optimizer_idx: int | None = None,
@@ -54,6 +56,7 @@ class PostHocEMACallback(RecordingCallback):
                 use="raw",
                 name=f"posthoc-{schedule.sigma_rel}",
                 every_n_steps=every_n_steps,
+                include=include,
                 exclude=exclude,
                 device=device,
                 optimizer_idx=optimizer_idx,
@@ -106,7 +109,9 @@ class PostHocEMACallback(RecordingCallback):
         # A file is labelled with the step of the last update, which is where its profiles end.
         step = average.num_averaged_steps // average.every_n_steps * average.every_n_steps
         if step // interval > progress["step"] // interval:
-            states = _sharing([plain_state_dict(average.averaged_state_dict()) for average in self._averages])
+            states = _sharing(
+                [plain_state_dict(complete_state_dict(each._current(), "ema", "cpu")) for each in self._averages]
+            )
             contents = {"averages": states, HEADER: {"sigma_rels": self.sigma_rels}}
             progress.update(saves=progress["saves"] + 1, step=step)
             self._series.add(progress["saves"], step, contents if trainer.is_global_zero else None)

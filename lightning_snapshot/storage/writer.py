@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_snapshot.base.structure import map_tensors
-from lightning_snapshot.base.tensors import identity
+from lightning_snapshot.base.tensors import identity, is_plain
 from lightning_snapshot.storage.files import write_whole
 
 
@@ -59,11 +59,7 @@ class Writer:
         staged: dict[Hashable, Tensor] = {}
 
         def stage(tensor: Tensor) -> Tensor:
-            if (
-                type(tensor) not in (Tensor, torch.nn.Parameter)
-                or tensor.layout != torch.strided
-                or tensor.is_quantized
-            ):
+            if not is_plain(tensor):
                 return copy.deepcopy(tensor).cpu()
             key = identity(tensor)
             if key not in staged:

@@ -5,18 +5,49 @@ from functools import wraps
 from types import MethodType
 from typing import Any
 
+from lightning_snapshot.base.undo import Undo
 
-def intercept(target: object, name: str, around: Callable[..., Any]) -> None:
-    """Make ``target.name(...)`` call ``around(original, ...)``.
+
+class _Interception:
+    def __init__(self, target: object, name: str, around: Callable[..., Any]) -> None:
+        self.target, self.name, self.original = target, name, getattr(target, name)
+        self.around: Callable[..., Any] | None = around
+        self.replaced = vars(target).get(name)
+
+    def undo(self) -> None:
+        """Take the wrapper off. If another has been put around it, it does nothing until that one goes too."""
+        self.around, attributes = None, vars(self.target)
+        while (outermost := _behind(attributes.get(self.name))) and outermost.around is None:
+            del attributes[self.name]
+            if outermost.replaced is not None:
+                attributes[self.name] = outermost.replaced
+
+
+def _behind(method: object) -> _Interception | None:
+    function = getattr(method, "__func__", None)
+    marked, interception = getattr(function, "_intercepts", (None, None))
+    return interception if marked is function else None  # `wraps` copies the mark to other functions.
+
+
+def intercept(target: object, name: str, around: Callable[..., Any]) -> Undo:
+    """Make ``target.name(...)`` call ``around(original, ...)``, and return the undoing.
 
     The replacement is a bound method: torch's schedulers need one to wrap in their turn, and it
     pickles as the plain method, so `target` stays picklable.
     """
-    original = getattr(target, name)
+    interception = _Interception(target, name, around)
 
     @wraps(getattr(type(target), name))
     def method(_: object, *args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        around, original = interception.around, interception.original
+        return around(original, *args, **kwargs) if around else original(*args, **kwargs)
 
-    vars(method).update(vars(original))  # A scheduler looks for the mark that it left on `step`.
+    vars(method).update(vars(interception.original))  # A scheduler looks for the mark that it left on `step`.
+    vars(method)["_intercepts"] = method, interception
     setattr(target, name, MethodType(method, target))
+    return interception.undo
+
+
+def is_intercepted(target: object, name: str) -> bool:
+    """Whether `intercept` has wrapped this method, even if others have wrapped it since with `functools.wraps`."""
+    return hasattr(getattr(target, name), "_intercepts")

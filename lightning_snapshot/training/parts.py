@@ -1,6 +1,7 @@
 """The part of one tensor that this rank looks after, under each way of sharding."""
 
 import copy
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,13 +31,13 @@ class Part:
         """The whole tensor, from every rank's `part`."""
         return part
 
-    def spread(self) -> None:
-        """Make a change to `live` known to the ranks that keep a copy of it."""
-
-    def without_values(self) -> Part:
-        """A copy that can cut and gather, and keeps none of the model's memory alive."""
+    @cached_property
+    def outline(self) -> Part | None:
+        """For a share of a tensor, a copy that can cut and gather, and keeps none of the model's memory alive."""
+        if type(self) is Part:
+            return None
         outline = copy.copy(self)
-        vars(outline).update({name: value.to("meta") for name, value in vars(self).items() if torch.is_tensor(value)})
+        outline.live = self.live.to("meta")
         return outline
 
 
@@ -46,6 +47,7 @@ class _Span(Part):
     group: Any = None
     device: torch.device
 
+    @torch.inference_mode(False)  # Gloo does not work in inference mode.
     def gather(self, part: Tensor) -> Tensor:
         whole = torch.zeros(self.shape, dtype=part.dtype, device=self.device)
         self.cut(whole).copy_(part)
@@ -58,21 +60,13 @@ class ReplicaSlice(_Span):
 
     def __init__(self, tensor: Tensor, rank: int, ranks: int, device: torch.device) -> None:
         self.shape, self.device = tensor.shape, device
-        self._replica, self._rank, self._ranks = tensor.data, rank, ranks
+        self._rank, self._ranks = rank, ranks
         even = [dim for dim, size in enumerate(self.shape) if size % ranks == 0 or size >= 32 * ranks]
         self._dim = even[0] if even else self.shape.index(max(self.shape))
-        self.live = self.cut(self._replica)
+        self.live = self.cut(tensor.data)
 
     def cut(self, whole: Tensor) -> Tensor:
         return whole.tensor_split(self._ranks, self._dim)[self._rank]
-
-    def spread(self) -> None:
-        for rank, part in enumerate(self._replica.tensor_split(self._ranks, self._dim)):
-            if part.numel():
-                message = part.to(self.device).contiguous()
-                dist.broadcast(message, rank)
-                if message is not part:
-                    part.copy_(message)
 
 
 class FlatShard(_Span):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,7 +34,7 @@ class StepWrapper:
     def __init__(self, trainer: Trainer, callback: object, around: Callable[..., Any]) -> None:
         self._trainer, self._callback, self._around = trainer, callback, around
         self._wrapped: list[Optimizer] = []
-        self._active, self._is_stepping = True, False
+        self._patches, self._is_stepping = ExitStack(), False
 
     def refresh(self) -> None:
         """Wrap any optimizer that is new to the Trainer."""
@@ -42,15 +43,15 @@ class StepWrapper:
                 self._wrapped.append(optimizer)
                 # A wrapper such as SAM steps the optimizer inside it from methods other than `step`.
                 for stepper in (optimizer, *(part for part in vars(optimizer).values() if isinstance(part, Optimizer))):
-                    intercept(stepper, "step", partial(self._step, optimizer))
+                    self._patches.callback(intercept(stepper, "step", partial(self._step, optimizer)))
 
     def stop(self) -> None:
-        """Let all further steps pass untouched."""
-        self._active = False
+        """Give the optimizers their own `step` back."""
+        self._patches.close()
 
     def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # The Tuner takes the callbacks away for its trial steps, but keeps the optimizer.
-        if self._is_stepping or not self._active or self._callback not in callbacks_of(self._trainer):
+        if self._is_stepping or self._callback not in callbacks_of(self._trainer):
             return step(*args, **kwargs)
         self._is_stepping = True
         try:
@@ -64,6 +65,14 @@ class AppliedSteps:
 
     Optimizers that step one after another share a step. It ends when one of them steps again or
     the batch does, so that it includes whatever the module does next, such as clipping weights.
+
+    Args:
+        trainer: The Trainer.
+        callback: The callback on whose behalf the steps are followed.
+        optimizer_idx: The one optimizer to follow, if not all.
+        before: Called before any optimizer changes the weights.
+        applied: Called when a step is under way.
+        ended: Called when it has ended. A signal handler may cause a second call for the same step.
     """
 
     def __init__(
@@ -73,23 +82,30 @@ class AppliedSteps:
         optimizer_idx: int | None,
         *,
         before: Callable[[], None],
-        after: Callable[[], None],
+        applied: Callable[[], None],
+        ended: Callable[[], None],
     ) -> None:
         self.wrapper = StepWrapper(trainer, callback, self._step)
         self._followed = partial(chosen_optimizers, trainer, optimizer_idx)
-        self._before, self._after = before, after
+        self._before, self._applied, self._ended = before, applied, ended
+        self._batches: Any = trainer.fit_loop.epoch_loop.batch_progress
         self._stepped: list[Optimizer] = []
         self._followed()
+
+    @property
+    def is_in_a_batch(self) -> bool:
+        """Whether `training_step` or the optimization that belongs to it is running."""
+        return bool(self._batches.current.started > self._batches.current.processed)
 
     def end_step(self) -> None:
         """End the step under way, if there is one."""
         if self._stepped:
+            self._ended()
             self._stepped = []
-            self._after()
 
     def end_complete_step(self) -> None:
-        """End the step under way if no optimizer is left that could join it."""
-        if len(self._stepped) == len(self._followed()):
+        """End the step under way if no optimizer can still join it."""
+        if not self.is_in_a_batch or len(self._stepped) == len(self._followed()):
             self.end_step()
 
     def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -114,6 +130,7 @@ class AppliedSteps:
         result = step(*args, **kwargs)
         # The gradient scaler calls a fused optimizer even on overflow, and leaves the skipping to it.
         if has_gradients and not getattr(optimizer, "found_inf", False) and optimizer in self._followed():
+            self._applied()
             self._stepped.append(optimizer)
         return result
 

@@ -1,7 +1,8 @@
 """All that differs between Lightning's strategies."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,17 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 lazy from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.names import listed
+from lightning_snapshot.base.names import is_a, listed
 from lightning_snapshot.training.parts import FlatShard, MeshShard, Part, ReplicaSlice
 
 _WHOLE = ("SingleDeviceStrategy", "DDPStrategy")
 _SHARDING = ("FSDPStrategy", "ModelParallelStrategy")
 _UNSUPPORTED_SUBCLASSES = ("DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
-
-
-def is_a(instance: object, *class_names: str) -> bool:
-    """`isinstance` by name, since each of Lightning's two namespaces has its own classes."""
-    return any(cls.__name__ in class_names for cls in type(instance).__mro__)
 
 
 def check_strategy(strategy: object, user: str, *, sharding: bool = True) -> None:
@@ -39,16 +35,24 @@ def is_sharded(model: nn.Module) -> bool:
     return has_units or any(hasattr(parameter, "to_local") for parameter in model.parameters())
 
 
-def remember_buffer_sync(strategy: Any) -> Callable[[], None]:
+def remember_buffer_sync(ddp: nn.Module | None) -> Callable[[], None]:
     """A function that re-arms DDP's pending buffer broadcast, which a validation spends on the average."""
-    ddp = strategy.model
     if not isinstance(ddp, DistributedDataParallel):
         return lambda: None
     return partial(setattr, ddp, "require_forward_param_sync", ddp.require_forward_param_sync)
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[no-any-return]
+def unwrap(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
+    """The user's module inside the wrappers of Fabric, DDP and torch.compile, and the DDP wrapper if there is one."""
+    ddp = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
+    while is_a(model, "_FabricModule", "DistributedDataParallel", "DataParallel", "OptimizedModule"):
+        model = next(model.children()) if is_a(model, "OptimizedModule") else model.module  # type: ignore[assignment]
+    return model, ddp
+
+
+@torch.no_grad()
+def _local_address(tensor: Any) -> int:
+    return int((tensor.to_local() if hasattr(tensor, "to_local") else tensor).data_ptr())
 
 
 class Layout:
@@ -61,18 +65,26 @@ class Layout:
     """
 
     def __init__(self, model: nn.Module, strategy: Any = None, *, shard: bool = False) -> None:
-        self.model, self._strategy = model, strategy
+        self.model, self._strategy, self._shard = model, strategy, shard
         self._ranks: int = strategy.world_size if strategy else 1
         self._fsdp1_units: list[Any] = []
         if is_a(strategy, "FSDPStrategy"):
             self._fsdp1_units = [unit for unit in strategy.model.modules() if is_a(unit, "FullyShardedDataParallel")]
         if not all(map(private.fsdp1_keeps_parameters, self._fsdp1_units)):
             raise RuntimeError("FSDP hides the parameters' names with `use_orig_params=False`. Leave it at True.")
+        if not self._fsdp1_units and any(map(private.is_flattened, model.parameters())):
+            raise RuntimeError("FSDP1 is supported only through a Trainer. Shard the model with `fully_shard`.")
         self._fsdp2_units: list[Any] = [unit for unit in model.modules() if is_a(unit, "FSDPModule")]
         self._on_mesh = not self._fsdp1_units and is_sharded(model)
         self.model_is_sharded = self._on_mesh or bool(self._fsdp1_units)
         self._slices = shard and self._ranks > 1 and not self.model_is_sharded
         self.is_sharded = self.model_is_sharded or self._slices
+
+        self.has_flat_parameters, self.has_other_ranks = bool(self._fsdp1_units), self._ranks > 1
+
+    def renewed(self) -> Layout:
+        """The layout of the model as it is now."""
+        return Layout(self.model, self._strategy, shard=self._shard)
 
     @cached_property
     def _flat_shards(self) -> dict[int, tuple[Any, ...]]:
@@ -92,12 +104,10 @@ class Layout:
             return ReplicaSlice(tensor, self._strategy.global_rank, self._ranks, self._strategy.root_device)
         return Part(tensor)
 
-    def addresses(self, tensors: Iterable[Tensor]) -> list[int]:
-        """Where the tensors' local values are in memory."""
-        if not self._on_mesh:
-            return list(map(Tensor.data_ptr, tensors))
-        with torch.no_grad():
-            return [_local(tensor).data_ptr() for tensor in tensors]
+    @property
+    def address(self) -> Callable[[Tensor], int]:
+        """A function that tells where a tensor's local values are in memory."""
+        return _local_address if self._on_mesh else Tensor.data_ptr
 
     def reshard(self) -> None:
         """Drop what FSDP keeps gathered after a forward: the next forward would use it in place of the shards."""
@@ -106,14 +116,15 @@ class Layout:
         for unit in self._fsdp1_units:
             private.fsdp1_reshard(unit)
 
-    def all_agree(self, decision: bool) -> bool:
-        """Whether something found true of this rank's parts is true of every rank's."""
-        return bool(self._strategy.reduce_boolean_decision(decision, all=True)) if self.is_sharded else decision
+    def on_any_rank[T](self, items: list[T], found: list[T]) -> list[T]:
+        """Those of `items` that this rank or any other has `found`. Collective."""
+        device = self._strategy.root_device if self._strategy else next(self.model.parameters()).device
+        counts = torch.tensor(list(map(set(found).__contains__, items)), dtype=torch.int32, device=device)
+        dist.all_reduce(counts)
+        return list(compress(items, counts.tolist()))
 
     def copy_from_rank_zero(self, tensors: list[Tensor]) -> None:
         """Give every rank the first rank's values, with one message for each dtype."""
-        if self._ranks == 1:
-            return
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             group = [tensor for tensor in tensors if tensor.dtype == dtype]
             message = torch.cat([tensor.reshape(-1).to(self._strategy.root_device) for tensor in group])

@@ -1,12 +1,14 @@
 """These fail when torch or Lightning changes a private name. FSDP1's are in use in `tests/training/ranks.py`."""
 
+import functools
+
 import lightning as L
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_snapshot.base import private
-from tests.support import Net, On, trainer
+from tests.support import Net, On, loader, trainer
 
 
 def test_a_modules_dicts_are_where_it_looks():
@@ -21,10 +23,10 @@ def test_a_modules_dicts_are_where_it_looks():
 
 def test_a_call_can_be_overridden_and_still_made_with_its_hooks():
     module = nn.Identity()
-    module.register_forward_pre_hook(hook := lambda _, inputs: inputs[0] + 1)
+    module.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
     call = private.call_with_hooks(module)
     setattr(module, private.CALL_OVERRIDE, lambda x: 10 * call(x))
-    assert (module(1), private.forward_pre_hooks(module)) == (20, [hook])
+    assert module(1) == 20
 
 
 def test_conversions_go_through_apply():
@@ -35,8 +37,27 @@ def test_conversions_go_through_apply():
     assert nn.Sequential(Watching()).half()[0].result == torch.float16
 
 
-def test_the_spectral_norm_parametrization_is_recognised():
-    assert sum(map(private.is_spectral_norm, nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)).modules())) == 1
+def test_the_version_counts_writes_except_through_data():
+    tensor = torch.zeros(1)
+    tensor.add_(1)[0].add_(1)
+    tensor.data.add_(1)
+    assert private.version(tensor) == 2
+
+
+def test_a_compiled_function_is_unwrapped_but_a_wrapper_around_it_is_not():
+    def double(x):
+        return 2 * x
+
+    compiled = torch.compile(double, backend="eager")
+    outer = functools.wraps(compiled)(lambda x: compiled(x))
+    assert [private.uncompiled(each) for each in (double, compiled, outer)] == [double, double, outer]
+
+
+def test_an_evaluation_loops_attributes():
+    fit = trainer()
+    fit.validate(Net(), loader(3), verbose=False)
+    attributes = vars(fit.validate_loop)
+    assert (list(attributes[private.RESULTS]), attributes[private.SEEN_BATCHES]) == (["validation_step.loss"], {0: 3})
 
 
 def test_a_lightning_modules_attributes():

@@ -183,13 +183,16 @@ class Buffered(Net):
         self.validations += 1
 
 
-def test_buffers_of_every_kind():
+@pytest.mark.parametrize("include", [(), "*"])
+def test_buffers_of_every_kind(include):
     model = Buffered()
-    ema, states, _ = run(model)
+    ema, states, _ = run(model, ema=EMACallback(0.7, warmup=None, include=include))
     average, raw = ema.averaged_state_dict(), ema.raw_state_dict()
     for key in ("mask", "constant", "lowest", "counter", "flag", "growing", "shrinking", "late", "transitions"):
         assert torch.equal(average[key], states[-1][key]), key
-    assert_near(average["replaced"], average_of([{"r": state["replaced"]} for state in states], 0.7)["r"])
+    assert_near(
+        average["replaced"], average_of([{"r": state["replaced"]} for state in states], 0.7 if include else 0)["r"]
+    )
     assert raw["replaced"].tolist() == [8, 8]
     assert (model.cache.item(), average["validations"].item(), raw["validations"].item()) == (8, 2, 2)
 

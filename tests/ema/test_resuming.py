@@ -103,7 +103,7 @@ def test_a_checkpoint_on_an_exception_resumes(hook):
 
 
 @pytest.mark.parametrize("when", ["validation", "after fit", "in a raw block", "asynchronously"])
-def test_a_checkpoint_from_any_moment_ships_the_average_and_resumes(when):
+def test_a_checkpoint_from_any_moment_ships_the_scored_set_and_resumes(when):
     ema, save = EMACallback(0.8), lambda fit, _=None: fit.save_checkpoint("moment.ckpt")
     hooks = {"validation": {"validation_batch_end": save}, "asynchronously": {"train_epoch_end": save}}.get(when, {})
     fit = trainer(ema, On(**hooks), max_epochs=1, plugins=[AsyncCheckpointIO()] if when == "asynchronously" else [])
@@ -111,7 +111,7 @@ def test_a_checkpoint_from_any_moment_ships_the_average_and_resumes(when):
     if not hooks:
         with ema.raw_weights() if when == "in a raw block" else ema.averaged_weights():
             save(fit)
-    assert_same(read("moment.ckpt")["state_dict"], uninterrupted(1)[0])
+    assert_same(read("moment.ckpt")["state_dict"], uninterrupted(1)[when == "in a raw block"])
     assert_same(resumed("moment.ckpt"), uninterrupted())
 
 

@@ -235,8 +235,8 @@ def each_rank_keeps_its_share(*setups):
         return nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 3))
 
     def measure(fit, _):
-        shadow = EMACallback.find(fit)._average.weights.shadow
-        sizes.append(sum(entry.shadow.numel() for entry in shadow.entries))
+        shadow = EMACallback.find(fit)._average.shadow
+        sizes.append(sum(stored.values.numel() for stored in shadow.values.values()))
 
     sizes = []
     for setup in setups:

@@ -1,0 +1,157 @@
+"""Copying what a module holds, so that the copy refers to other layers and tensors."""
+
+import copy
+import functools
+import sys
+import weakref
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable
+from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.names import is_a
+
+IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+
+# What surrounds a model rather than belongs to it. Classes go by name, as Lightning has two of each.
+_SURROUNDINGS = (
+    *("Trainer", "Fabric", "Strategy", "Callback", "Logger", "LightningDataModule"),
+    *("Optimizer", "LRScheduler", "Dataset", "DataLoader", "Sampler", "NotCopied"),
+)
+_LRU_CACHE = type(functools.cache(len))
+
+
+class NotCopied:
+    """The base of the package's own objects that a model may hold, and that its replicas share."""
+
+
+class Copier:
+    """Like `copy.deepcopy`, but it also rebinds functions, and shares what cannot or should not be copied.
+
+    Args:
+        known: By `id`, the objects whose copies are decided already.
+        copy_tensor: Copies any other tensor.
+    """
+
+    def __init__(self, known: dict[int, Any], copy_tensor: Callable[[Tensor], Tensor]) -> None:
+        self._known, self._copy_tensor = frozenset(known), copy_tensor
+        self._copies = dict(known)
+        self._originals: list[Any] = []  # Kept alive, so that no other object takes their ids.
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in IMMUTABLE:
+            return value
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        return self._remember(value, self._copy(value))
+
+    def _remember[T](self, original: object, result: T) -> T:
+        self._originals.append(original)
+        self._copies[id(original)] = result
+        return result
+
+    def _copy(self, value: Any) -> Any:
+        if type(value) in weakref.ProxyTypes:  # First, since a proxy passes for an instance of any class.
+            return weakref.proxy(self(value.__repr__.__self__)) if self._is_known(value.__repr__.__self__) else value
+        match value:
+            case Tensor():
+                return self._copy_tensor(value)
+            case weakref.ref():
+                return weakref.ref(self(value())) if self._is_known(value()) else value
+            case FunctionType():
+                return self._function(value)
+            case MethodType():
+                return MethodType(self(value.__func__), self(value.__self__))
+            case BuiltinMethodType() if isinstance(value.__self__, Tensor | list | dict | set):
+                return getattr(self(value.__self__), value.__name__)
+            case functools.partial():
+                result = type(value)(self(value.func), *self(value.args), **self(value.keywords))
+                return self._with_attributes(value, result)
+            case tuple() if type(value) is not torch.Size:
+                items = list(map(self, value))
+                return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+            case torch.Generator():
+                return value.clone_state()
+            case np.ndarray() if type(value) is np.ndarray:
+                return value.copy()
+        if type(value) is _LRU_CACHE:
+            return functools.lru_cache(**value.cache_parameters())(self(value.__wrapped__))
+        return value if _is_shared(value) else self._object(value)
+
+    def _is_known(self, value: object) -> bool:
+        return id(value) in self._known
+
+    def _function(self, function: FunctionType) -> Any:
+        if (uncompiled := private.uncompiled(function)) is not function:
+            return self(uncompiled)  # A compiled function is bound to the original for good.
+        names = function.__globals__
+        rebound = {name: self(names[name]) for name in function.__code__.co_names if self._is_known(names.get(name))}
+        if not (rebound or function.__closure__ or function.__defaults__ or function.__kwdefaults__):
+            return function
+        originals = function.__closure__ or ()
+        cells = [self._copies.get(id(cell)) or self._remember(cell, CellType()) for cell in originals]
+        result = FunctionType(
+            function.__code__, names | rebound if rebound else names, function.__name__, None, (*cells,)
+        )
+        self._remember(function, result)
+        for original, cell in zip(originals, cells, strict=True):
+            if original != CellType():  # An empty cell has no contents.
+                cell.cell_contents = self(original.cell_contents)
+        result.__defaults__, result.__kwdefaults__ = self(function.__defaults__), self(function.__kwdefaults__)
+        return self._with_attributes(function, result)
+
+    def _object(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return self._with_attributes(value, object.__new__(type(value)))
+        try:
+            result = copy.copy(value)
+        except Exception:  # Classes refuse to be copied with exceptions of every kind.
+            return value
+        if result is value:
+            return value
+        self._remember(value, result)
+        if isinstance(value, dict):
+            items = [(self(key), self(item)) for key, item in dict.items(value)]
+            if any(key not in value for key, _ in items):
+                result.clear()
+            for key, item in items:
+                if dict.get(result, key, result) is not item:
+                    result[key] = item
+        elif isinstance(value, list | deque):
+            for index, item in enumerate(value):
+                result[index] = self(item)
+        elif isinstance(value, set):
+            result.clear()
+            result.update(map(self, value))
+        return self._with_attributes(value, result)
+
+    def _with_attributes(self, original: Any, result: Any) -> Any:
+        self._remember(original, result)
+        for name, item in list(getattr(original, "__dict__", {}).items()):
+            vars(result)[name] = self(item)
+        for name in _slots(type(original)):
+            if hasattr(original, name):
+                object.__setattr__(result, name, self(getattr(original, name)))
+        return result
+
+
+def _slots(kind: type) -> list[str]:
+    members = [item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).values()]
+    return [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _is_shared(value: object) -> bool:
+    """Whether `value` is a class, a lock, a file or the like, or has no attributes through which to reach a layer."""
+    kind = type(value)
+    if isinstance(value, type) or is_a(value, *_SURROUNDINGS):
+        return True
+    if isinstance(value, nn.Module | dict | list | set | deque | SimpleNamespace | Namespace):
+        return False
+    is_a_resource = hasattr(kind, "__del__") or kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return is_a_resource or not (hasattr(value, "__dict__") or _slots(kind))

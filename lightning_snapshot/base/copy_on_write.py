@@ -1,0 +1,79 @@
+"""A parameter that reads memory which is not its own."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Self, SupportsIndex
+
+import torch
+from torch import Tensor, nn
+
+_DATA: Any = inspect.getattr_static(Tensor, "data")
+_OPERATORS = ["iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "setitem"]
+_KEEP_THE_VALUES = {"requires_grad_", "detach_", "share_memory_"}
+
+
+class CopyOnWrite(nn.Parameter):
+    """Takes a copy of its values, and turns into a plain parameter, before anything writes to it.
+
+    It has no `__torch_function__`, so reading it costs nothing and torch's fast paths accept it. A write through a
+    function of `torch`, or a view such as `.T`, therefore gets past it, but moves its version counter.
+    """
+
+    @classmethod
+    def of(cls, parameter: Tensor) -> Self:
+        """One that reads the memory of `parameter`, and takes no gradient."""
+        result = cls(parameter.data, requires_grad=False)
+        vars(result).update(vars(parameter))
+        return result
+
+    def share(self, source: Tensor) -> None:
+        """Read the memory of `source` from now on."""
+        _DATA.__set__(self, source.data)
+
+    @property
+    def data(self) -> Tensor:
+        """The usual way to write to a parameter, and so a reason to copy."""
+        return self._own().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values is not self:  # `Module.to` assigns a parameter to itself when nothing changes.
+            self.__class__ = nn.Parameter  # type: ignore[assignment]
+            self.data = values
+
+    def detach(self) -> Tensor:
+        return Tensor.detach(self._own() if _is_inside_a_layer() else self)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return Tensor.__getitem__(self._own() if _is_inside_a_layer() else self, index)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), self._plain().__deepcopy__(memo))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def _plain(self) -> nn.Parameter:
+        return nn.Parameter(_DATA.__get__(self), self.requires_grad)
+
+    def _own(self) -> nn.Parameter:
+        with torch.inference_mode(False):
+            self.data = _DATA.__get__(self).clone()
+        return self
+
+
+def _is_inside_a_layer() -> bool:
+    """There a view may lead to a write, as for `max_norm`. Elsewhere, as in `state_dict`, it is for reading."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name not in ("forward", "train", "eval"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _copying_first(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self._own(), name)(*args, **kwargs)
+
+
+_IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")} - _KEEP_THE_VALUES
+for _name in (*_IN_PLACE, *(f"__{name}__" for name in _OPERATORS)):
+    setattr(CopyOnWrite, _name, _copying_first(_name))

@@ -1,0 +1,131 @@
+"""A replica: a model's code with other tensors."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.copier import IMMUTABLE, Copier
+from lightning_snapshot.base.modes import overriding_train, set_modes, unmerged
+from lightning_snapshot.base.slots import Entries, ModelWatch, Slot, slots_of
+from lightning_snapshot.base.tensors import is_plain
+from lightning_snapshot.base.twins import Twins
+
+
+class Replica:
+    """A tree of modules like a model's, with its own attributes, caches and hooks, in evaluation mode.
+
+    Args:
+        model: The model, which is only read.
+        sources: By name, the tensors to use in place of the model's.
+
+    Attributes:
+        module: The replica. It stays the same object however the model changes, as do its submodules.
+    """
+
+    def __init__(self, model: nn.Module, sources: Mapping[str, Tensor]) -> None:
+        self._model = model
+        self._modules: dict[nn.Module, nn.Module] = {}
+        self._copied: dict[nn.Module, dict[str, list[Any]]] = {}  # What each attribute held when it was copied.
+        self._build(sources, None)
+        self.module = self._modules[model].eval()
+        self._twins.refuse_stray_writes()
+
+    def is_outdated(self) -> bool:
+        """Whether the model's layers have changed, or its parameters have been replaced or moved."""
+        return self._watch.has_changed()
+
+    def follow(self, sources: Mapping[str, Tensor], *, thoroughly: bool = False) -> None:
+        """Take the present values of `sources`, and whatever else has changed on the model.
+
+        Args:
+            sources: Passing the same mapping as last time is quick.
+            thoroughly: Whether to look at every attribute, not only at layers, tensors, numbers and strings.
+        """
+        twins = self._twins
+        twins.refuse_stray_writes()
+        if thoroughly or sources is not self._sources or self.is_outdated() or not twins.buffers_fit():
+            old = set(self.module.modules())
+            with unmerged(self.module):
+                self._build(sources, twins)
+            set_modes({module: self.module.training for module in self.module.modules() if module not in old})
+        elif self._overrides_train:
+            with unmerged(self._model) if twins.copy_from_the_model() else nullcontext(), unmerged(self.module):
+                self._update()
+        else:
+            self._update()
+
+    def _update(self) -> None:
+        if not self._plain_values.hold(self._plain_objects):
+            self._copy_plain_values()
+        self._twins.update()
+
+    @torch.inference_mode(False)  # Autograd refuses tensors that were made in inference mode.
+    def _build(self, sources: Mapping[str, Tensor], earlier: Twins | None) -> None:
+        model = self._model
+        with unmerged(model):
+            slots, known = slots_of(model), self._modules
+            self._modules = {old: known[old] if old in known else _blank(old) for old in model.modules()}
+            self._copied = {module: self._copied.get(module, {}) for module in self._modules}
+            self._twins = Twins(slots, sources, self._holder_of, earlier)
+            copier = self._copier()
+            for module in self._modules:
+                for name in {**self._copied[module], **vars(module)}:
+                    self._copy_attribute(module, name, copier)
+            self._twins.install()
+            self._twins.update()
+            self._plain_names = [
+                (module, name)
+                for module in self._modules
+                for name, value in vars(module).items()
+                if type(value) in IMMUTABLE and name not in private.MODULE_ATTRIBUTES
+            ]
+            self._note_plain_values()
+        watched = [slot for slot in slots if not slot.is_buffer or slot.tensor is None]
+        self._watch = ModelWatch(model, watched, [slot.tensor for slot in watched if is_plain(slot.tensor)])
+        self._sources, self._overrides_train = sources, bool(overriding_train(model))
+
+    def _holder_of(self, slot: Slot) -> dict[str, Any]:
+        return (private.own_buffers if slot.is_buffer else private.own_parameters)(self._modules[slot.module])
+
+    def _copier(self) -> Copier:
+        modules = {id(key): twin for module, twin in self._modules.items() for key in (module, twin)}
+        return Copier(modules | self._twins.by_id(), self._twins.copy_of)
+
+    def _copy_attribute(self, module: nn.Module, name: str, copier: Copier) -> None:
+        """Copy an attribute that has changed on the model. The replica keeps what it has made of the others."""
+        attributes, copied = vars(self._modules[module]), self._copied[module]
+        if name not in vars(module) or isinstance(getattr(type(module), name, None), cached_property):
+            attributes.pop(name, None)
+            copied.pop(name, None)
+            return
+        value, before = vars(module)[name], copied.get(name, [])
+        contents = [value, *(value.values() if isinstance(value, dict) else value if type(value) is list else ())]
+        is_unchanged = len(before) == len(contents) and all(map(is_, before, contents, strict=True))
+        if not (is_unchanged or (before and name == "training")):
+            attributes[name] = copier(value)
+            copied[name] = [] if isinstance(value, Tensor) else contents  # A tensor can change in place.
+
+    def _copy_plain_values(self) -> None:
+        """Follow numbers and flags, such as a temperature that a schedule sets. A cache that fills is left behind."""
+        for module, name in self._plain_names:
+            value = vars(module).get(name, self)
+            if type(value) in IMMUTABLE and self._copied[module].get(name) != [value]:
+                vars(self._modules[module])[name], self._copied[module][name] = value, [value]
+        self._plain_names = [(module, name) for module, name in self._plain_names if name in vars(module)]
+        self._note_plain_values()
+
+    def _note_plain_values(self) -> None:
+        self._plain_values = Entries((vars(module), name) for module, name in self._plain_names)
+        self._plain_objects = self._plain_values.read()
+
+
+def _blank(module: nn.Module) -> nn.Module:
+    blank = object.__new__(type(module))
+    vars(blank).update(vars(nn.Module()))
+    return blank

@@ -1,0 +1,137 @@
+"""`EMA`: the average for Fabric and plain loops."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from lightning_snapshot.base import arguments
+from lightning_snapshot.base.undo import Undo, nothing_to_undo, until_undone
+from lightning_snapshot.ema import state
+from lightning_snapshot.ema.average import Average
+from lightning_snapshot.ema.interface import Averaging
+from lightning_snapshot.ema.switch import RAW, Switch
+from lightning_snapshot.ema.weights import WeightSet
+from lightning_snapshot.training.strategies import remember_buffer_sync, unwrap
+
+
+class EMA(Averaging):
+    """A moving average of a model's weights, with no Trainer. Call `update` after each optimizer step.
+
+    Make it once the model has its starting weights: after loading them, and after `fabric.setup` or wrapping in DDP.
+    The other arguments are those of `EMACallback`.
+
+    Args:
+        model: The model, which may be wrapped by Fabric, DDP or torch.compile. Names are the unwrapped model's.
+        start_step: Steps to let pass first.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> ema = EMA(model, decay=0.75, warmup=None)
+        >>> _ = nn.init.constant_(model.weight, 4)  # In place of an optimizer's step.
+        >>> ema.update()
+        >>> ema.module(torch.ones(1))
+        tensor([1.])
+    """
+
+    _stop_waiting: Undo
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: float | Callable[[int], float] = 0.999,
+        *,
+        warmup: Literal["step"] | None = "step",
+        start_step: int = 0,
+        every_n_steps: int = 1,
+        buffers: Literal["average", "copy"] = "average",
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        device: str | torch.device | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise arguments.invalid("model", type(model), "an nn.Module")
+        # With no Trainer there are no epochs, and the length of the run is unknown.
+        warmup = arguments.choice("warmup", warmup, ("step", None))
+        start_step = arguments.count("start_step", start_step, 0)
+        super().__init__(decay, warmup, start_step, every_n_steps, buffers, include, exclude, device)
+        self._model, self._ddp = unwrap(model)
+        self._prepare()
+        self._average.shadow.selection.check(self._model)
+        self._average.switch.index()  # This refuses a way of sharding that cannot be followed.
+        self._current()
+
+    def update(self) -> None:
+        """Count one step of the optimizer, and move the shadow if that is due."""
+        average = self._current()
+        self._stop_waiting()
+        average.before_step()
+        average.shadow.has_step = True
+        self._current()
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """A block inside which the model holds the average. Edits to the averaged weights end with it."""
+        with until_undone(remember_buffer_sync(self._ddp)), super().averaged_weights():
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the shadow and the counters. Inside `averaged_weights()` it has the raw weights too."""
+        return state.standalone(self._current(), with_raw=False)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`. The model's own may be loaded before or after."""
+        average = self._current()
+        raw = state.load_shadow(average, state_dict)
+        self._stop_waiting()
+        average.shadow.stop()
+        average.switch.reload(average.shadow)
+        if state_dict["holds"] == "ema" and raw and not self._restore_raw(raw):
+            hook = self._model.register_load_state_dict_post_hook(partial(_after_loading, self, raw))
+            self._stop_waiting = hook.remove
+        average.update_teacher()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_average": None, "_stop_waiting": None, "_ddp": None, "_unloaded": self.state_dict()}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._prepare(attributes["_unloaded"])
+
+    def _prepare(self, unloaded: dict[str, Any] | None = None) -> None:
+        self._average = Average(self._new_shadow())
+        self._average.switch = Switch.for_training(self._model, None)
+        self._unloaded = unloaded  # A model that holds this object is not whole yet when this is unpickled.
+        self._stop_waiting = nothing_to_undo
+
+    def _restore_raw(self, raw: WeightSet) -> bool:
+        """If the model has loaded a save from inside `averaged_weights()`, give it the raw weights of that time."""
+        shadow = self._average.shadow
+        saved = Switch(self._model, None, raw, shadow)
+        if is_loaded := self._average.switch.holds is RAW and saved.found() is shadow:
+            saved.put(RAW)
+        return is_loaded
+
+    def _current(self) -> Average:
+        average = self._average
+        if unloaded := self._unloaded:
+            self._unloaded = None
+            self.load_state_dict(unloaded)
+        if not average.switch.is_training:  # A Trainer's run on the same model has ended.
+            average.switch = Switch.for_training(self._model, None)
+        average.take_step(self._pace())
+        shadow = average.shadow
+        if not shadow.is_following and (shadow.values or (shadow.counters.steps or 0) >= self.start_step):
+            average.start()
+        return average
+
+    def _is_in_a_step(self) -> bool:
+        return self._model.training
+
+
+def _after_loading(ema: EMA, raw: WeightSet, *_: object) -> None:
+    ema._restore_raw(raw)

@@ -1,0 +1,222 @@
+"""The switch: the one object that knows which set of weights a model holds, and keeps the raw ones meanwhile."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_snapshot.base.atomic import Calls, assignment, atomically
+from lightning_snapshot.base.modes import unmerged
+from lightning_snapshot.ema.index import TensorIndex, Weight
+from lightning_snapshot.ema.kernels import Pair, copy_calls
+from lightning_snapshot.ema.shadow import Shadow
+from lightning_snapshot.ema.weights import WeightSet
+from lightning_snapshot.training.strategies import Layout
+
+RAW = sentinel("RAW")
+OTHER = sentinel("OTHER")  # Weights that the user has loaded or edited between runs.
+type Held = Shadow | RAW | OTHER
+
+_SWITCHES: weakref.WeakSet[Switch] = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class _Block:
+    """What to go back to. With no `saved` values, the set `previous` is written afresh."""
+
+    previous: Held
+    saved: WeightSet | None
+    is_the_users: bool
+
+
+class Switch:
+    """Puts sets of weights into one model, for all the averages of one run and for the time after it.
+
+    Values are copied in place. Re-pointing a parameter would be ignored by FSDP2, corrupt FSDP1, and leave cuDNN and
+    CUDA graphs with the old memory.
+
+    Attributes:
+        holds: The set that was last put into the model. Between runs only `found` tells whether it is still there.
+        raw: During training, the raw values of whatever is displaced from the model. Between runs, when the user may
+            do anything to the model, those of every averaged weight, on the host.
+    """
+
+    def __init__(
+        self, model: nn.Module | None = None, strategy: Any = None, raw: WeightSet | None = None, holds: Held = RAW
+    ) -> None:
+        self.model, self.strategy, self.raw, self.holds = model, strategy, raw or WeightSet(), holds
+        self.is_training = False
+        self._blocks: list[_Block] = []
+        self._index: TensorIndex | None = None
+        self._spare: dict[str, Tensor] = {}
+        _SWITCHES.add(self)
+
+    @classmethod
+    def for_training(cls, model: nn.Module, strategy: Any) -> Switch:
+        """The switch of the run that is training `model`, or a new one that takes its present weights as raw."""
+        switch = next((switch for switch in _SWITCHES if switch.model is model and switch.is_training), None)
+        switch = switch or cls(model)
+        switch.strategy, switch.is_training, switch._index = strategy or switch.strategy, True, None
+        return switch
+
+    @staticmethod
+    def in_a_users_block(model: nn.Module | None) -> Switch | None:
+        """The switch with which the user has chosen the model's present weights, if there is one."""
+        switches = (switch for switch in _SWITCHES if switch.model is model)
+        return next((switch for switch in switches if any(block.is_the_users for block in switch._blocks)), None)
+
+    def index(self) -> TensorIndex:
+        """The model's weights. Between runs the index is not kept, since it would keep their old memory alive."""
+        if self.model is None:
+            raise RuntimeError("This EMACallback has no model yet. Run it in a Trainer first.")
+        index = self._index
+        if index is None or index.is_outdated():
+            index = TensorIndex(Layout(self.model, self.strategy))
+            self.raw = self.raw.following(index)
+        self._index = index if self.is_training or self._blocks else None
+        return index
+
+    def raw_apart(self) -> WeightSet:
+        """The raw values that cannot be read from the model."""
+        return WeightSet() if self.holds is RAW and self._blocks else self.raw
+
+    def found(self, *candidates: Shadow, alone: bool = False) -> Held:
+        """Which set the model holds. Collective if anything is sharded, unless this rank decides `alone`.
+
+        Buffers do not count, since one forward pass in training mode would change them.
+        """
+        if self.is_training or self._blocks or not self.raw:
+            return self.holds
+        index = self.index()
+        if self.lacking_raw(index):
+            return OTHER
+        parameters = [weight for weight in index.weights if not weight.is_buffer]
+        with unmerged(index.layout.model):
+            for held in dict.fromkeys([self.holds, RAW, *candidates]):
+                expected = self._values_of(held, index)
+                differs = expected.keys().isdisjoint(index.by_name) or bool(
+                    expected.differing(parameters, torch.float32)
+                )
+                if not alone and (index.layout.is_sharded or any(stored.part for stored in expected.values())):
+                    differs = bool(index.layout.on_any_rank([held], [held] * differs))
+                if not differs:
+                    return held
+        return OTHER
+
+    def lacking_raw(self, index: TensorIndex) -> list[str]:
+        """The parameters that have replaced others of their layer since the raw values were set aside."""
+        gone = self.raw.keys() - index.by_name.keys()
+        new = [weight.name for weight in index.weights if not weight.is_buffer and weight.name not in self.raw]
+        layers = {name.partition("parametrizations.")[0].rpartition(".")[0] for name in gone}
+        return [name for name in new if name.rpartition(".")[0] in layers and index.by_name[name].trains]
+
+    def would_score(self, target: Held) -> bool:
+        """Whether `target` has to be put in to be scored or saved. What the user has chosen or loaded stays."""
+        return self.holds is not target and not self.in_a_users_block(self.model) and self.found() is self.holds
+
+    @contextmanager
+    def holding(self, target: Held, *, is_the_users: bool = False) -> Iterator[None]:
+        """A block in which the model holds `target`. Edits to the raw weights are kept, and others are dropped."""
+        block = self._enter(target, is_the_users)
+        try:
+            yield
+        finally:
+            self._leave(block)
+
+    def put(self, target: Held, values: WeightSet | None = None) -> None:
+        """Make the model hold `target`, with these `values` if they are given."""
+        assert self.model is not None
+        with unmerged(self.model):
+            index = self.index()
+            if values is None:
+                values = target.shipped(index) if isinstance(target, Shadow) else WeightSet()
+            self._put(index, target, values.following(index))
+
+    def reload(self, shadow: Shadow) -> None:
+        """Replace the values of an average wherever the model holds it or would go back to it."""
+        for block in self._blocks:
+            if block.previous is shadow:
+                block.saved = None
+        if self.holds is shadow:
+            self.put(shadow)
+
+    def adopt_checkpoint(self, raw: WeightSet, holds: Held) -> None:
+        """Inside a block, take the raw weights of a checkpoint whose set `holds` has been loaded into the model."""
+        chosen, self.raw, self.holds = self.holds, raw, OTHER
+        for block in self._blocks:
+            block.saved = None
+        self._blocks[0].previous = holds
+        self.put(chosen)
+
+    def end_training(self, shadows: list[Shadow]) -> None:
+        """Leave the raw weights in the model, and keep a copy of them. This needs no other rank."""
+        if self.is_training:
+            self._blocks.clear()
+            if self.holds is not RAW:
+                self.put(RAW)
+            index, self._spare = self.index(), {}
+            averaged = {*shadow.values for shadow in shadows}
+            with unmerged(index.layout.model):
+                weights = [weight for weight in index.weights if weight.name in averaged or weight.is_statistic]
+                self.raw = WeightSet.copied_from(weights if averaged else ())
+            self.is_training, self._index = False, None
+
+    def _values_of(self, held: Held, index: TensorIndex) -> WeightSet:
+        return held.shipped(index) if isinstance(held, Shadow) else self.raw if held is RAW else WeightSet()
+
+    def _enter(self, target: Held, is_the_users: bool) -> _Block:
+        with unmerged(self.index().layout.model):
+            is_known = self.is_training or bool(self._blocks)
+            block = _Block(self.holds, WeightSet(), is_the_users)
+            if self.holds is RAW and self.found() is OTHER:
+                self.holds = OTHER
+            self._blocks.append(block)
+            index = self.index()
+            if self.holds is not RAW:
+                block.saved = WeightSet.copied_from(weight for weight in index.weights if weight.name in self.raw)
+            if not (is_known and self.holds is target):  # A write would come between a module's paired edits.
+                self.put(target)
+        return block
+
+    def _leave(self, block: _Block) -> None:
+        if block not in self._blocks:
+            return
+        was_other = block.previous is RAW and bool(block.saved)
+        self.put(OTHER if was_other else block.previous, block.saved)
+        self.holds = block.previous
+        del self._blocks[self._blocks.index(block) :]
+        if not (self.is_training or self._blocks):
+            # A graph that was made in the block must not be differentiated with the weights that follow it.
+            index = self.index()
+            torch.autograd.graph.increment_version([weight.tensor for weight, _ in self.raw.matched(index.weights)])
+
+    def _put(self, index: TensorIndex, target: Held, values: WeightSet) -> None:
+        raw = displaced = self.raw
+        if self.holds is RAW:
+            raw, displaced = raw.overlaid(WeightSet.copied_from(raw.differing(index.weights))), WeightSet()
+        affected = [w for w in index.weights if w.name in values or w.is_statistic] if target is not RAW else []
+        aside, copies = self._set_aside([weight for weight in affected if weight.name not in raw], target)
+        raw = raw.overlaid(aside)
+        # Gathering a sharded average can fail halfway. By then the raw weights count as displaced.
+        meanwhile = assignment(self, raw=raw, holds=self.holds if target is RAW else target)
+        afterwards = assignment(self, raw=raw.only(affected) if self.is_training else raw, holds=target)
+        atomically([*copies, meanwhile, *displaced.overlaid(values).write_calls(index), afterwards])
+
+    def _set_aside(self, weights: list[Weight], target: Held) -> tuple[WeightSet, Calls]:
+        device = "cpu" if not self.is_training else target.device if isinstance(target, Shadow) else None
+        # Fresh host memory costs more than the copy. A device's allocator does this by itself, and needs the room.
+        spare = self._spare if self.is_training and self.holds is RAW else {}
+        pairs = []
+        for weight in weights:
+            live, room = weight.part.live, spare.get(weight.name)
+            if room is None or (room.shape, room.dtype) != (live.shape, live.dtype):
+                room = torch.empty_like(live, device=device)
+                if room.is_cpu:
+                    spare[weight.name] = room
+            pairs.append(Pair(room, live))
+        aside = WeightSet.of(zip(weights, (pair.stored for pair in pairs), strict=True))
+        return aside, copy_calls(pairs, to_live=False)

@@ -1,0 +1,74 @@
+"""`.module`: a replica of the model that reads the shadow."""
+
+import weakref
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.replica import Replica
+from lightning_snapshot.ema.shadow import Shadow
+from lightning_snapshot.ema.weights import WeightSet
+
+
+class _Placeholder(nn.Module):
+    """Takes the teacher's place among a module's children, since torch insists on registering something."""
+
+
+class Teacher:
+    """Keeps a replica equal to an average, and out of the model's state dict.
+
+    Attributes:
+        model: The model that it is a replica of.
+    """
+
+    def __init__(self, model: nn.Module, shadow: Shadow) -> None:
+        self.model = model
+        self._sets: tuple[WeightSet, ...] = ()
+        self._sources: dict[str, Tensor] = {}
+        self._placeholders: list[tuple[nn.Module, str]] = []
+        self._replica = Replica(model, self._sources_in(shadow))
+        on_assignment: Any = partial(_on_assignment, weakref.ref(self))
+        weakref.finalize(self, register_module_module_registration_hook(on_assignment).remove)
+
+    @property
+    def module(self) -> nn.Module:
+        """The replica."""
+        return self._replica.module
+
+    def is_outdated(self) -> bool:
+        """Whether the model's layers or parameters have changed since the last `follow`."""
+        return self._replica.is_outdated()
+
+    def follow(self, shadow: Shadow, *, thoroughly: bool = False) -> None:
+        """Catch up with the shadow and the model."""
+        while self._placeholders:
+            parent, name = self._placeholders.pop()
+            children = private.own_children(parent)
+            if not isinstance(children.pop(name, None), _Placeholder):
+                vars(parent).pop(name, None)  # It has been deleted, or set to None.
+        self._replica.follow(self._sources_in(shadow), thoroughly=thoroughly)
+
+    def _sources_in(self, shadow: Shadow) -> dict[str, Tensor]:
+        sets = (shadow.values, shadow.refreshed) if shadow.counters.updates else ()
+        if list(map(id, sets)) != list(map(id, self._sets)):
+            self._sets, self._sources = sets, {name: stored.values for each in sets for name, stored in each.items()}
+        return self._sources
+
+    def _keep_apart(self, parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
+        if child is None or self.module not in child.modules() or parent not in self.model.modules():
+            return None
+        if isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            raise ValueError(
+                f"In a {type(parent).__name__} of the model, `.module` would be trained and saved with it. "
+                "Keep it as a plain attribute, as in `self.teacher = ema.module`."
+            )
+        vars(parent)[name] = child  # Python looks here before torch looks among the children.
+        self._placeholders.append((parent, name))
+        return _Placeholder()
+
+
+def _on_assignment(teacher: weakref.ref[Teacher], parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
+    return alive._keep_apart(parent, name, child) if (alive := teacher()) else None
