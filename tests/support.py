@@ -1,4 +1,4 @@
-"""Small modules, and the arithmetic of the promises in float64, written without the package."""
+"""Small modules and runs, and the arithmetic of the promises in float64, written without the package."""
 
 import math
 import os
@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from lightning_snapshot import EMACallback
 
 ROOT = Path(__file__).parents[1]
 ENV = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MPLBACKEND": "Agg"}
@@ -221,3 +223,70 @@ def log_mean_softmax(outputs, dim=-1):
 
 def mean_of(outputs):
     return torch.stack(list(outputs)).double().mean(0)
+
+
+def steady(decay=0.7, **options):
+    return EMACallback(decay, warmup=None, **options)
+
+
+def fit(model, *callbacks, epochs=2, path=None, **options):
+    """Train with a validation after each epoch, and return the Trainer."""
+    result = trainer(*callbacks, max_epochs=epochs, **options)
+    result.fit(model, val_dataloaders=loader(2), ckpt_path=path)
+    return result
+
+
+def loaded(model, state):
+    model.load_state_dict(state)
+    return model.eval()
+
+
+def score(model):
+    return trainer().validate(model, loader(2), verbose=False)[0]["loss"]
+
+
+class Merging(nn.Linear):
+    """A frozen layer with a trained low-rank update, which `eval()` merges into it."""
+
+    def __init__(self, inputs=4, outputs=3):
+        super().__init__(inputs, outputs)
+        self.requires_grad_(False)
+        self.down, self.up = nn.Parameter(torch.randn(2, inputs)), nn.Parameter(torch.randn(outputs, 2))
+        self.merged = False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += (-1 if mode else 1) * (self.up @ self.down).data
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ (self.up @ self.down).T)
+
+
+class SelfEditing(nn.Linear):
+    """A layer that writes to its own weight in each forward pass, in one of the ways in which layers do."""
+
+    WAYS = ("data", "assignment", "method", "detach", "row", "renorm")
+
+    def __init__(self, way):
+        super().__init__(4, 3)
+        self.way = way
+
+    def forward(self, x):
+        mask = torch.tensor([1.0, 0, 1, 1])
+        with torch.no_grad():
+            match self.way:
+                case "data":
+                    self.weight.data *= mask
+                case "assignment":
+                    self.weight.data = self.weight * mask
+                case "method":
+                    self.weight.clamp_(-0.1, 0.1)
+                case "detach":
+                    self.weight.detach().mul_(mask)
+                case "row":
+                    self.weight[0].zero_()
+                case "renorm":
+                    nn.functional.embedding(torch.arange(3), self.weight, max_norm=0.1)
+        return super().forward(x)

@@ -1,5 +1,6 @@
 """A parameter that reads memory which is not its own."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any, Self, SupportsIndex
@@ -48,7 +49,7 @@ class CopyOnWrite(nn.Parameter):
         return Tensor.__getitem__(self._own() if _is_inside_a_layer() else self, index)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return memo.setdefault(id(self), self._plain().__deepcopy__(memo))
+        return copy.deepcopy(self._plain(), memo)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self._plain().__reduce_ex__(protocol)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,14 @@ from lightning_snapshot.base.tensors import is_plain
 from lightning_snapshot.base.twins import Twins
 
 
+class _Layer(NamedTuple):
+    """One of the model's modules and the replica's. `copied` is what each attribute held when it was copied."""
+
+    original: nn.Module
+    twin: nn.Module
+    copied: dict[str, list[Any]]
+
+
 class Replica:
     """A tree of modules like a model's, with its own attributes, caches and hooks, in evaluation mode.
 
@@ -26,14 +34,14 @@ class Replica:
 
     Attributes:
         module: The replica. It stays the same object however the model changes, as do its submodules.
+        ids: The `id` of each of its modules.
     """
 
     def __init__(self, model: nn.Module, sources: Mapping[str, Tensor]) -> None:
         self._model = model
-        self._modules: dict[nn.Module, nn.Module] = {}
-        self._copied: dict[nn.Module, dict[str, list[Any]]] = {}  # What each attribute held when it was copied.
+        self._layers: dict[int, _Layer] = {}  # By `id`, since the hash of a `Metric` changes with its state.
         self._build(sources, None)
-        self.module = self._modules[model].eval()
+        self.module = self._layers[id(model)].twin.eval()
         self._twins.refuse_stray_writes()
 
     def is_outdated(self) -> bool:
@@ -50,15 +58,19 @@ class Replica:
         twins = self._twins
         twins.refuse_stray_writes()
         if thoroughly or sources is not self._sources or self.is_outdated() or not twins.buffers_fit():
-            old = set(self.module.modules())
+            old = self.ids
             with unmerged(self.module):
                 self._build(sources, twins)
-            set_modes({module: self.module.training for module in self.module.modules() if module not in old})
+            set_modes({module: self.module.training for module in self.module.modules() if id(module) not in old})
         elif self._overrides_train:
             with unmerged(self._model) if twins.copy_from_the_model() else nullcontext(), unmerged(self.module):
                 self._update()
         else:
             self._update()
+
+    def outdate_graphs(self) -> None:
+        """Make it an error to differentiate what the replica has computed so far. Call it when the sources change."""
+        self._twins.outdate_graphs()
 
     def _update(self) -> None:
         if not self._plain_values.hold(self._plain_objects):
@@ -69,20 +81,20 @@ class Replica:
     def _build(self, sources: Mapping[str, Tensor], earlier: Twins | None) -> None:
         model = self._model
         with unmerged(model):
-            slots, known = slots_of(model), self._modules
-            self._modules = {old: known[old] if old in known else _blank(old) for old in model.modules()}
-            self._copied = {module: self._copied.get(module, {}) for module in self._modules}
+            slots, known = slots_of(model), self._layers
+            self._layers = {id(module): known.get(id(module)) or _blank(module) for module in model.modules()}
+            self.ids = frozenset(id(layer.twin) for layer in self._layers.values())
             self._twins = Twins(slots, sources, self._holder_of, earlier)
             copier = self._copier()
-            for module in self._modules:
-                for name in {**self._copied[module], **vars(module)}:
-                    self._copy_attribute(module, name, copier)
+            for layer in self._layers.values():
+                for name in {**layer.copied, **vars(layer.original)}:
+                    _copy_attribute(layer, name, copier)
             self._twins.install()
             self._twins.update()
             self._plain_names = [
-                (module, name)
-                for module in self._modules
-                for name, value in vars(module).items()
+                (layer, name)
+                for layer in self._layers.values()
+                for name, value in vars(layer.original).items()
                 if type(value) in IMMUTABLE and name not in private.MODULE_ATTRIBUTES
             ]
             self._note_plain_values()
@@ -91,41 +103,42 @@ class Replica:
         self._sources, self._overrides_train = sources, bool(overriding_train(model))
 
     def _holder_of(self, slot: Slot) -> dict[str, Any]:
-        return (private.own_buffers if slot.is_buffer else private.own_parameters)(self._modules[slot.module])
+        return (private.own_buffers if slot.is_buffer else private.own_parameters)(self._layers[id(slot.module)].twin)
 
     def _copier(self) -> Copier:
-        modules = {id(key): twin for module, twin in self._modules.items() for key in (module, twin)}
+        modules = {id(key): twin for original, twin, _ in self._layers.values() for key in (original, twin)}
         return Copier(modules | self._twins.by_id(), self._twins.copy_of)
-
-    def _copy_attribute(self, module: nn.Module, name: str, copier: Copier) -> None:
-        """Copy an attribute that has changed on the model. The replica keeps what it has made of the others."""
-        attributes, copied = vars(self._modules[module]), self._copied[module]
-        if name not in vars(module) or isinstance(getattr(type(module), name, None), cached_property):
-            attributes.pop(name, None)
-            copied.pop(name, None)
-            return
-        value, before = vars(module)[name], copied.get(name, [])
-        contents = [value, *(value.values() if isinstance(value, dict) else value if type(value) is list else ())]
-        is_unchanged = len(before) == len(contents) and all(map(is_, before, contents, strict=True))
-        if not (is_unchanged or (before and name == "training")):
-            attributes[name] = copier(value)
-            copied[name] = [] if isinstance(value, Tensor) else contents  # A tensor can change in place.
 
     def _copy_plain_values(self) -> None:
         """Follow numbers and flags, such as a temperature that a schedule sets. A cache that fills is left behind."""
-        for module, name in self._plain_names:
-            value = vars(module).get(name, self)
-            if type(value) in IMMUTABLE and self._copied[module].get(name) != [value]:
-                vars(self._modules[module])[name], self._copied[module][name] = value, [value]
-        self._plain_names = [(module, name) for module, name in self._plain_names if name in vars(module)]
+        self._plain_names = [(layer, name) for layer, name in self._plain_names if name in vars(layer.original)]
+        for (original, twin, copied), name in self._plain_names:
+            value = vars(original)[name]
+            if type(value) in IMMUTABLE and copied.get(name) != [value]:
+                vars(twin)[name], copied[name] = value, [value]
         self._note_plain_values()
 
     def _note_plain_values(self) -> None:
-        self._plain_values = Entries((vars(module), name) for module, name in self._plain_names)
+        self._plain_values = Entries((vars(layer.original), name) for layer, name in self._plain_names)
         self._plain_objects = self._plain_values.read()
 
 
-def _blank(module: nn.Module) -> nn.Module:
-    blank = object.__new__(type(module))
-    vars(blank).update(vars(nn.Module()))
-    return blank
+def _blank(module: nn.Module) -> _Layer:
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(nn.Module()))
+    return _Layer(module, twin, {})
+
+
+def _copy_attribute(layer: _Layer, name: str, copier: Copier) -> None:
+    """Copy an attribute that has changed on the model. The replica keeps what it has made of the others."""
+    original, twin, copied = layer
+    if name not in vars(original) or isinstance(getattr(type(original), name, None), cached_property):
+        vars(twin).pop(name, None)
+        copied.pop(name, None)
+        return
+    value, before = vars(original)[name], copied.get(name, [])
+    contents = [value, *(value.values() if isinstance(value, dict) else value if type(value) is list else ())]
+    is_unchanged = len(before) == len(contents) and all(map(is_, before, contents, strict=True))
+    if not (is_unchanged or (before and name == "training")):
+        vars(twin)[name] = copier(value)
+        copied[name] = [] if isinstance(value, Tensor) else contents  # A tensor can change in place.

@@ -98,12 +98,17 @@ class Twins:
     def update(self) -> None:
         """Give the twins that share no memory the present values of their sources."""
         own, buffers = self._own_parameters(), zip(self._buffer_sources, self._model_buffers.read(), strict=True)
-        if targets := [Tensor.detach(link.twin).data for link in own] + self._own_buffers.read():
+        if targets := [Tensor.detach(link.twin).data for link in own] + self._writable_buffers():
             values = [*map(_values, own), *(live if source is None else source for source, live in buffers)]
             with torch.inference_mode():
                 private.foreach_copy_(targets, values)
         self._versions = list(map(private.version, self._tensors))
         torch.clear_autocast_cache()
+
+    def outdate_graphs(self) -> None:
+        """Make autograd refuse the graphs that were built so far, since it cannot see that their sources change."""
+        torch.autograd.graph.increment_version(self._tensors)
+        self._versions = list(map(private.version, self._tensors))
 
     def refuse_stray_writes(self) -> None:
         """Raise if something has got past `CopyOnWrite` since the last `update`."""
@@ -115,6 +120,18 @@ class Twins:
                 f"{listed(names)} was changed through a view or a function of `torch`, and so were the weights that "
                 "it shares memory with. Write through `.data` or an in-place method, which copy it first."
             )
+
+    def _writable_buffers(self) -> list[Tensor]:
+        """The replica's buffers. One that a graph still needs is left to it."""
+        buffers = self._own_buffers.read()
+        if sum(map(private.use_count, buffers)) > len(buffers):
+            with torch.inference_mode(False):
+                fresh = {id(buffer): buffer.detach().clone() for buffer in buffers if private.use_count(buffer) > 1}
+            for slot in self._slots:
+                holder = self._holder_of(slot)
+                holder[slot.key] = fresh.get(id(holder[slot.key]), holder[slot.key])
+            buffers = self._own_buffers.read()
+        return buffers
 
     def _own_parameters(self) -> list[_Link]:
         if (addresses := list(map(Tensor.data_ptr, self._tensors))) != self._addresses:

@@ -13,7 +13,7 @@ from lightning_snapshot.base.names import cleaned
 from lightning_snapshot.base.structure import map_tensors
 from lightning_snapshot.base.tensors import is_fractional
 from lightning_snapshot.ema.counters import Counters, Pace
-from lightning_snapshot.ema.given import paired_by_name
+from lightning_snapshot.ema.given import paired_by_name, refuse_another_models
 from lightning_snapshot.ema.guards import OptimizerModes, restoring_buffers, without_gradients_to
 from lightning_snapshot.ema.shadow import Shadow
 from lightning_snapshot.ema.switch import OTHER, RAW, Held, Switch
@@ -136,6 +136,9 @@ class Average(NotCopied):
         if not self.switch.is_training and not self.return_to_raw():
             rank_zero_info("The model has been given other weights. They are kept, and the average restarts from them.")
             self.shadow.load(Counters(), WeightSet())
+        if self.is_by_hand:
+            index = self.switch.index()
+            refuse_another_models(self.shadow.values.following(index), index)
         self.switch, self.is_by_hand = Switch.for_training(self.model, self.switch.strategy), False
 
     def start(self) -> None:

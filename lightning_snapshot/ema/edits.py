@@ -44,8 +44,8 @@ class EditWatch:
         self._switch, self._shadow = switch, shadow
         layout = switch.index().layout
         self._model, self._is_sharded = layout.model, layout.model_is_sharded
-        self._modules = set(self._model.modules())
-        self._is_compiled = any(type(module).__name__ == "OptimizedModule" for module in self._modules)
+        self._ids = set(map(id, self._model.modules()))
+        self._is_compiled = any(type(module).__name__ == "OptimizedModule" for module in self._model.modules())
         self._seen: set[Hashable] = set()
         self._written: set[str] = set()
         self._checksums: list[tuple[str, Tensor, Tensor]] = []
@@ -100,9 +100,9 @@ class EditWatch:
             self._hooks.callback(hooks.register_module_forward_hook(self._after_call, always_call=True).remove)
 
     def _before_call(self, module: nn.Module, _: Any) -> None:
-        if not torch.compiler.is_compiling() and self._call is None and module in self._modules:
+        if not torch.compiler.is_compiling() and self._call is None and id(module) in self._ids:
             self._call = module, ExitStack()
-            self._call[1].enter_context(self._forward_pass(module, module))
+            self._call[1].enter_context(self._forward_pass(id(module), module))
 
     def _after_call(self, module: nn.Module, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._call and self._call[0] is module:

@@ -32,3 +32,12 @@ def paired_by_name(state: Mapping[str, Any], layout: Layout, selection: Selectio
     frozen = [weight for weight in index.weights if not weight.trains]
     changed = layout.on_any_rank(frozen, given.differing(frozen)) if layout.is_sharded else given.differing(frozen)
     return given.only([*(weight for weight in index.weights if weight.trains), *changed])
+
+
+def refuse_another_models(shadow: WeightSet, index: TensorIndex) -> None:
+    """Raise if none of a loaded shadow fits the model, since all of it would start again in silence."""
+    if shadow and index.weights and not shadow.matched(index.weights):
+        raise ValueError(
+            f"The loaded average does not fit {type(index.layout.model).__name__}: it has {listed(shadow)}, and the "
+            f"model has {listed(index.by_name)}. Load it for the model that it was made with, or use a new average."
+        )

@@ -59,6 +59,7 @@ class Averaging(NotCopied, ABC):
         return self._pace().next_decay(self._current().shadow.counters)
 
     @property
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def module(self) -> nn.Module:
         """The model as the average, to call beside the raw one. It may be kept, and follows every update."""
         return self._with_model().teacher()

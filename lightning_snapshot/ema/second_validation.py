@@ -31,7 +31,7 @@ class SecondValidation:
     def __init__(self, trainer: Trainer, average: Average) -> None:
         self._trainer, self._average = trainer, average
         self._which: Which = "raw" if average.use == "ema" else "ema"
-        self._metrics: dict[Metric, _MetricState] = {}
+        self._metrics: dict[str, _MetricState] = {}
 
     def run(self, run_loop: Callable[[], Any], peers: list[Average]) -> None:
         """Validate, before the validation that counts."""
@@ -88,18 +88,18 @@ class SecondValidation:
     @contextmanager
     def _own_metrics(self, model: nn.Module) -> Iterator[None]:
         """A block in which the module's metrics have this set's own state, so that a best so far stays apart."""
-        scored = {metric: _state_of(metric) for metric in model.modules() if isinstance(metric, Metric)}
+        scored = [(name, each, _state_of(each)) for name, each in model.named_modules() if isinstance(each, Metric)]
         copies: dict[int, Tensor] = {}  # The metrics of a collection share their tensors.
-        for metric, state in scored.items():
+        for name, metric, state in scored:
             fresh = map_tensors(lambda tensor: copies.setdefault(id(tensor), tensor.clone()), state)
-            vars(metric).update(self._metrics.get(metric, fresh))
+            vars(metric).update(self._metrics.get(name, fresh))
         try:
             yield
         finally:
-            for metric, state in scored.items():
+            for name, metric, state in scored:
                 own = _state_of(metric)
-                if metric in self._metrics or not _holds_the_same(own, state):
-                    self._metrics[metric] = own
+                if name in self._metrics or not _holds_the_same(own, state):
+                    self._metrics[name] = own
                 vars(metric).update(state)
 
 

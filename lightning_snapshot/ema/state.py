@@ -9,9 +9,10 @@ from lightning_snapshot.base.modes import unmerged
 from lightning_snapshot.base.names import clean
 from lightning_snapshot.ema.average import Average, Which
 from lightning_snapshot.ema.counters import Counters
+from lightning_snapshot.ema.given import refuse_another_models
 from lightning_snapshot.ema.switch import RAW, Switch
 from lightning_snapshot.ema.weights import WeightSet
-from lightning_snapshot.storage.formats import FORMAT, check_format
+from lightning_snapshot.storage.formats import FORMAT, check_format, is_average_state
 
 type Tensors = dict[str, Tensor]
 
@@ -53,11 +54,17 @@ def standalone(average: Average, *, with_raw: bool = True) -> dict[str, Any]:
 
 def load_shadow(average: Average, state: Mapping[str, Any]) -> WeightSet:
     """Give the shadow a copy of what `standalone` returned, and return a copy of the raw weights in it."""
+    if not is_average_state(state):
+        raise ValueError(
+            "`load_state_dict` takes an average's `state_dict()`. Give a model's weights to `set_average`."
+        )
     counters = counters_in(state, "The average's state")
     values, refreshed, raw = (
         WeightSet.of_whole(WeightSet.of_whole(state.get(key, {})).whole(copied=True))
         for key in ("shadow", "refreshed", "raw")
     )
+    if average.switch.is_training:
+        refuse_another_models(values, average.switch.index())
     average.shadow.load(counters, values, refreshed)
     average.given = None
     return raw

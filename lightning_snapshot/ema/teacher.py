@@ -29,7 +29,7 @@ class Teacher:
         self._sets: tuple[WeightSet, ...] = ()
         self._sources: dict[str, Tensor] = {}
         self._placeholders: list[tuple[nn.Module, str]] = []
-        self._replica = Replica(model, self._sources_in(shadow))
+        self._replica, self._progress = Replica(model, self._sources_in(shadow)), _progress(shadow)
         on_assignment: Any = partial(_on_assignment, weakref.ref(self))
         weakref.finalize(self, register_module_module_registration_hook(on_assignment).remove)
 
@@ -50,6 +50,9 @@ class Teacher:
             if not isinstance(children.pop(name, None), _Placeholder):
                 vars(parent).pop(name, None)  # It has been deleted, or set to None.
         self._replica.follow(self._sources_in(shadow), thoroughly=thoroughly)
+        if (progress := _progress(shadow)) != self._progress:
+            self._progress = progress
+            self._replica.outdate_graphs()
 
     def _sources_in(self, shadow: Shadow) -> dict[str, Tensor]:
         sets = (shadow.values, shadow.refreshed) if shadow.counters.updates else ()
@@ -58,16 +61,23 @@ class Teacher:
         return self._sources
 
     def _keep_apart(self, parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
-        if child is None or self.module not in child.modules() or parent not in self.model.modules():
+        ids = self._replica.ids
+        if child is None or ids.isdisjoint(map(id, child.modules())) or id(parent) not in map(id, self.model.modules()):
             return None
-        if isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        others = (layer for layer in child.modules() if id(layer) not in ids)
+        has_own_weights = any(private.own_parameters(layer) or private.own_buffers(layer) for layer in others)
+        if has_own_weights or isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict):
             raise ValueError(
-                f"In a {type(parent).__name__} of the model, `.module` would be trained and saved with it. "
-                "Keep it as a plain attribute, as in `self.teacher = ema.module`."
+                "Among the model's layers, `.module` would be trained and saved with them. "
+                "Keep it as a plain attribute of its own, as in `self.teacher = ema.module`."
             )
         vars(parent)[name] = child  # Python looks here before torch looks among the children.
         self._placeholders.append((parent, name))
         return _Placeholder()
+
+
+def _progress(shadow: Shadow) -> tuple[int, int]:
+    return shadow.counters.steps or 0, shadow.counters.updates
 
 
 def _on_assignment(teacher: weakref.ref[Teacher], parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:

@@ -28,6 +28,19 @@ def average_states(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return ours
 
 
+def standalone_states(contents: Mapping[str, Any]) -> dict[str, Any]:
+    """The `state_dict()`s of averages among the things that a user saved together, by their keys."""
+    states = {key: state for key, state in contents.items() if is_average_state(state)}
+    for key, state in states.items():
+        check_format(state, f"The state {key!r}")
+    return states
+
+
+def is_average_state(value: object) -> bool:
+    """Whether `value` is what an average's `state_dict()` returns."""
+    return isinstance(value, Mapping) and {"format", "tally"} <= value.keys()
+
+
 def lightning_average_count(checkpoint: Mapping[str, Any]) -> int | None:
     """How many updates Lightning's own `WeightAveraging` had made, or ``None`` if it did not write this checkpoint."""
     if "current_model_state" in checkpoint and "averaging_state" in checkpoint:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_snapshot.base.arguments import choice, flag
 from lightning_snapshot.base.names import clean, cleaned, listed
 from lightning_snapshot.storage import files
-from lightning_snapshot.storage.formats import average_states, lightning_average_count
+from lightning_snapshot.storage.formats import average_states, lightning_average_count, standalone_states
 from lightning_snapshot.storage.snapshot import header_of
 
 type State = Mapping[str, Any]
@@ -68,7 +68,10 @@ def holdings(contents: State, path: object, name: str | None = None) -> Holdings
     if "pytorch-lightning_version" in contents and "state_dict" not in contents:
         raise ValueError(f"{path} is part of a sharded checkpoint. Resume that, and save a whole one.")
     if states := average_states(contents):
-        return _from_our_checkpoint(contents["state_dict"], states, name)
+        named = {key.partition("[")[2].removesuffix("]") or None: state for key, state in states.items()}
+        return _from_our_states("EMACallback checkpoint", contents["state_dict"], named, name)
+    if (states := standalone_states(contents)) and (weights := main_weights(contents)):
+        return _from_our_states("model and EMA state", weights, states, name)
     if header := header_of(contents, path):
         if "save" in header:
             advice = "give its folder to `reconstruct_ema`"
@@ -83,20 +86,19 @@ def holdings(contents: State, path: object, name: str | None = None) -> Holdings
     return _from_a_wrapper(contents, path, name) or _without_an_average(contents)
 
 
-def _from_our_checkpoint(shipped: State, states: Mapping[str, Any], name: str | None) -> Holdings:
+def _from_our_states(kind: str, shipped: State, states: Mapping[Any, Any], name: str | None) -> Holdings:
     scored = next((state for state in states.values() if state["holds"] == "ema"), None)
     raw = _overlaid(shipped, scored["raw"]) if scored else shipped
-    names = {key.partition("[")[2].removesuffix("]") or None: state for key, state in states.items()}
-    state = names.get(name) if name else scored or (next(iter(names.values())) if len(names) == 1 else names.get(None))
+    state = states.get(name) if name else scored or states.get(next(iter(states)) if len(states) == 1 else None)
     ema: State | str
     if state is None:
-        ema = f"choose `name` from {listed(map(repr, names))}"
+        ema = f"choose `name` from {listed(map(repr, states))}"
     elif not state["tally"]["updates"]:
         ema = _NO_UPDATE
     else:
         base = shipped if state is scored else raw
-        ema = base if isinstance(base, str) else _overlaid(base, state["shadow"])
-    return Holdings("EMACallback checkpoint", ema, raw)
+        ema = base if isinstance(base, str) else _overlaid(base, state["shadow"] | state.get("refreshed", {}))
+    return Holdings(kind, ema, raw)
 
 
 def _overlaid(base: State, tensors: State) -> State | str:

@@ -44,6 +44,14 @@ def test_the_version_counts_writes_except_through_data():
     assert private.version(tensor) == 2
 
 
+def test_a_graph_counts_as_a_user_of_what_it_saves():
+    tensor = torch.ones(1)
+    product = torch.ones(1, requires_grad=True) * tensor
+    assert private.use_count(tensor) == 2
+    product.backward()
+    assert private.use_count(tensor) == 1
+
+
 def test_a_compiled_function_is_unwrapped_but_a_wrapper_around_it_is_not():
     def double(x):
         return 2 * x

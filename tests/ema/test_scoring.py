@@ -24,12 +24,9 @@ from tests.support import (
     loader,
     read,
     state_of,
+    steady,
     trainer,
 )
-
-
-def steady(decay=0.7, **options):
-    return EMACallback(decay, warmup=None, **options)
 
 
 def fitted(*others, **options):
