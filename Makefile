@@ -2,7 +2,7 @@
 PYTHON ?= python3
 ARGS ?=
 
-.PHONY: demo test lint bench paper gpu test-peers test-install notebooks
+.PHONY: demo test lint bench paper gpu test-libraries test-install notebooks
 
 demo: .venv/ready
 	.venv/bin/python -m examples.quickstart
@@ -28,8 +28,9 @@ bench: .venv-bench/ready
 paper: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.paper $(ARGS)
 
-test-peers: .venv-bench/ready
-	.venv-bench/bin/pytest -m timm
+# Other people's modules, unchanged.
+test-libraries: .venv-libraries/ready
+	.venv-libraries/bin/pytest -n 2 --dist worksteal tests/libraries $(ARGS)
 
 gpu: .venv-bench/ready
 	.venv-bench/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
@@ -37,6 +38,7 @@ gpu: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks --device cuda $(ARGS)
 
 .venv/ready: PACKAGES = -e '.[dev]'
+.venv-libraries/ready: PACKAGES = -e '.[libraries]'
 .venv-bench/ready: PACKAGES = -e '.[test,bench]'
 
 %/ready: pyproject.toml

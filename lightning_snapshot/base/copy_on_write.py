@@ -11,6 +11,7 @@ from torch import Tensor, nn
 _DATA: Any = inspect.getattr_static(Tensor, "data")
 _OPERATORS = ["iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "setitem"]
 _KEEP_THE_VALUES = {"requires_grad_", "detach_", "share_memory_"}
+_EDITED = "_is_edited_from_outside"
 
 
 class CopyOnWrite(nn.Parameter):
@@ -27,9 +28,12 @@ class CopyOnWrite(nn.Parameter):
         vars(result).update(vars(parameter))
         return result
 
-    def share(self, source: Tensor) -> None:
-        """Read the memory of `source` from now on."""
-        _DATA.__set__(self, source.data)
+    @classmethod
+    def share(cls, parameter: Tensor, source: Tensor) -> None:
+        """Make `parameter`, which is or was of this class, read the memory of `source` from now on."""
+        parameter.__class__ = cls
+        vars(parameter).pop(_EDITED, None)
+        _DATA.__set__(parameter, source.data)
 
     @property
     def data(self) -> Tensor:
@@ -40,7 +44,7 @@ class CopyOnWrite(nn.Parameter):
     def data(self, values: Tensor) -> None:
         if values is not self:  # `Module.to` assigns a parameter to itself when nothing changes.
             self.__class__ = nn.Parameter  # type: ignore[assignment]
-            self.data = values
+            self.data, vars(self)[_EDITED] = values, not _is_inside_a_layer()
 
     def detach(self) -> Tensor:
         return Tensor.detach(self._own() if _is_inside_a_layer() else self)
@@ -63,12 +67,19 @@ class CopyOnWrite(nn.Parameter):
         return self
 
 
+def is_edited(parameter: Tensor) -> bool:
+    """Whether a `CopyOnWrite` took its copy for the user, and not for a layer that was running."""
+    return bool(vars(parameter).get(_EDITED))
+
+
 def _is_inside_a_layer() -> bool:
     """There a view may lead to a write, as for `max_norm`. Elsewhere, as in `state_dict`, it is for reading."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name not in ("forward", "train", "eval"):
+    while frame:
+        if frame.f_code.co_name in ("forward", "train", "eval") and isinstance(frame.f_locals.get("self"), nn.Module):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def _copying_first(name: str) -> Callable[..., Any]:

@@ -32,6 +32,7 @@ CALL_OVERRIDE = "_compiled_call_impl"
 
 # The attributes that every module has: its mode, and the dicts of its tensors, children and hooks.
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+CHILDREN = "_modules"
 
 # Where an evaluation loop collects what `self.log` is given, and counts the batches for the loggers' x axis.
 RESULTS, SEEN_BATCHES = "_results", "_seen_batches_per_dataloader"

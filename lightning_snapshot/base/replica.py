@@ -48,15 +48,22 @@ class Replica:
         """Whether the model's layers have changed, or its parameters have been replaced or moved."""
         return self._watch.has_changed()
 
-    def follow(self, sources: Mapping[str, Tensor], *, thoroughly: bool = False) -> None:
+    def follow(self, sources: Mapping[str, Tensor], *, has_moved: bool = False, thoroughly: bool = False) -> None:
         """Take the present values of `sources`, and whatever else has changed on the model.
 
         Args:
             sources: Passing the same mapping as last time is quick.
+            has_moved: Whether their values have changed. That ends the user's edits to the replica's weights, and
+                makes it an error to differentiate what it has computed so far.
             thoroughly: Whether to look at every attribute, not only at layers, tensors, numbers and strings.
         """
         twins = self._twins
         twins.refuse_stray_writes()
+        if has_moved:
+            twins.outdate_graphs()
+            if twins.drop_edits():
+                self._forget_attributes()
+                thoroughly = True
         if thoroughly or sources is not self._sources or self.is_outdated() or not twins.buffers_fit():
             old = self.ids
             with unmerged(self.module):
@@ -68,9 +75,11 @@ class Replica:
         else:
             self._update()
 
-    def outdate_graphs(self) -> None:
-        """Make it an error to differentiate what the replica has computed so far. Call it when the sources change."""
-        self._twins.outdate_graphs()
+    def _forget_attributes(self) -> None:
+        """Have them copied again. Merging an adapter changes a frozen weight, and with it flags and submodules."""
+        for layer in self._layers.values():
+            for name in layer.copied.keys() - (private.MODULE_ATTRIBUTES - {private.CHILDREN}):
+                del layer.copied[name]
 
     def _update(self) -> None:
         if not self._plain_values.hold(self._plain_objects):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.copy_on_write import CopyOnWrite
+from lightning_snapshot.base.copy_on_write import CopyOnWrite, is_edited
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.slots import Entries, Slot
 from lightning_snapshot.base.tensors import can_be_written, is_plain
@@ -96,14 +96,25 @@ class Twins:
         return any(link.source is None for link in self._own_parameters())
 
     def update(self) -> None:
-        """Give the twins that share no memory the present values of their sources."""
-        own, buffers = self._own_parameters(), zip(self._buffer_sources, self._model_buffers.read(), strict=True)
+        """Give the twins that share no memory the present values of their sources, unless the user edited them."""
+        own = [link for link in self._own_parameters() if not _is_edited(link)]
+        buffers = zip(self._buffer_sources, self._model_buffers.read(), strict=True)
         if targets := [Tensor.detach(link.twin).data for link in own] + self._writable_buffers():
             values = [*map(_values, own), *(live if source is None else source for source, live in buffers)]
             with torch.inference_mode():
                 private.foreach_copy_(targets, values)
         self._versions = list(map(private.version, self._tensors))
         torch.clear_autocast_cache()
+
+    def drop_edits(self) -> bool:
+        """Let the twins that the user has edited read their sources again. Returns whether a frozen one had changed."""
+        edited = list(filter(_is_edited, self._own_parameters()))
+        frozen = [link for link in edited if link.source is None and not link.slot.tensor.requires_grad]
+        has_changed = any(not torch.equal(link.twin, link.slot.tensor) for link in frozen)
+        for link in edited:
+            with torch.inference_mode(False):
+                _sharing(link.twin, link.slot.tensor, link.source)
+        return has_changed
 
     def outdate_graphs(self) -> None:
         """Make autograd refuse the graphs that were built so far, since it cannot see that their sources change."""
@@ -147,6 +158,10 @@ def _values(link: _Link) -> Tensor:
     return link.slot.tensor if link.source is None else link.source
 
 
+def _is_edited(link: _Link) -> bool:
+    return is_edited(link.twin) and _kind(link.twin) == _kind(link.slot.tensor)  # Otherwise it was only converted.
+
+
 def _shares(link: _Link) -> bool:
     return is_plain(link.twin) and link.twin.data_ptr() == _values(link).data_ptr()
 
@@ -159,6 +174,11 @@ def _twin(slot: Slot, source: Tensor | None, old: Any) -> Any:
         return old if old is not None and old.shape == live.shape else live.detach().clone()
     if old is not None and type(old) is not CopyOnWrite:
         return old
-    twin = CopyOnWrite.of(live) if old is None else old
-    twin.share(live if source is None else source if _kind(source) == _kind(live) else torch.empty_like(live))
+    return _sharing(CopyOnWrite.of(live) if old is None else old, live, source)
+
+
+def _sharing(twin: Tensor, live: Tensor, source: Tensor | None) -> Tensor:
+    """`twin`, reading its source. If that has another dtype or device than `live`, it gets room for a copy."""
+    memory = live if source is None else source if _kind(source) == _kind(live) else torch.empty_like(live)
+    CopyOnWrite.share(twin, memory)
     return twin

@@ -37,11 +37,13 @@ class Shadow:
         values: The tensors.
         refreshed: Normalization statistics that were made for a validation since the last update.
         has_step: Whether the optimizer has taken a step that `counters` does not count yet.
+        loads: How often everything has been replaced.
     """
 
     def __init__(self, selection: Selection, device: torch.device | None, shard: bool) -> None:
         self.selection, self.device, self.shard = selection, device, shard
         self.counters, self.values, self.refreshed, self.has_step = Counters(), WeightSet(), WeightSet(), False
+        self.loads = 0
         self._layout: Layout | None = None
         self._plan: _Plan | None = None
         self._ticket = new_ticket()
@@ -58,8 +60,8 @@ class Shadow:
 
     def load(self, counters: Counters, values: WeightSet, refreshed: WeightSet | None = None) -> None:
         """Replace everything. The tensors are copied before they are first updated."""
-        refreshed = refreshed or WeightSet()
-        self._change(counters=counters, values=values, refreshed=refreshed, has_step=False, _plan=None)
+        refreshed, loads = refreshed or WeightSet(), self.loads + 1
+        self._change(counters=counters, values=values, refreshed=refreshed, has_step=False, loads=loads, _plan=None)
 
     def overwrite(self, buffers: WeightSet) -> None:
         """Take new values for those of these buffers that are averaged."""

@@ -49,10 +49,8 @@ class Teacher:
             children = private.own_children(parent)
             if not isinstance(children.pop(name, None), _Placeholder):
                 vars(parent).pop(name, None)  # It has been deleted, or set to None.
-        self._replica.follow(self._sources_in(shadow), thoroughly=thoroughly)
-        if (progress := _progress(shadow)) != self._progress:
-            self._progress = progress
-            self._replica.outdate_graphs()
+        before, self._progress = self._progress, _progress(shadow)
+        self._replica.follow(self._sources_in(shadow), has_moved=self._progress != before, thoroughly=thoroughly)
 
     def _sources_in(self, shadow: Shadow) -> dict[str, Tensor]:
         sets = (shadow.values, shadow.refreshed) if shadow.counters.updates else ()
@@ -77,7 +75,7 @@ class Teacher:
 
 
 def _progress(shadow: Shadow) -> tuple[int, int]:
-    return shadow.counters.steps or 0, shadow.counters.updates
+    return shadow.counters.steps or 0, shadow.loads
 
 
 def _on_assignment(teacher: weakref.ref[Teacher], parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:

@@ -17,7 +17,7 @@ def test_a_modules_dicts_are_where_it_looks():
     private.own_parameters(norm)["weight"] = private.own_buffers(norm)["running_var"] = value
     norm.register_buffer("cache", value, persistent=False)
     assert norm.weight is norm.running_var is value
-    assert private.own_children(module) == {"0": norm}
+    assert private.own_children(module) == vars(module)[private.CHILDREN] == {"0": norm}
     assert (private.is_persistent(norm, "running_var"), private.is_persistent(norm, "cache")) == (True, False)
 
 

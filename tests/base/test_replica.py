@@ -109,7 +109,7 @@ def test_it_equals_a_new_model_and_changes_neither_the_model_nor_its_sources(kin
     for state in (first, second):
         for name, value in trained_part(model, state).items():
             sources[name].data.copy_(value)
-        replica.follow(sources)
+        replica.follow(sources, has_moved=True)
         assert_near(replica.module(X), loaded(MODELS[kind](), state)(X))
         assert_same(sources, trained_part(model, state))
     assert_near(state_of(model), before)
@@ -135,13 +135,34 @@ def test_it_reads_its_sources_and_the_models_other_parameters_with_no_copy():
         lambda module: module.double(),
     ],
 )
-def test_a_write_from_outside_lasts_until_it_follows_and_reaches_nothing_else(write):
+def test_a_write_from_outside_lasts_until_the_sources_move_and_reaches_nothing_else(write):
     model, sources = layers(), {"0.weight": torch.ones(6, 4)}
     before, replica = state_of(model), Replica(model, sources)
     write(replica.module)
     assert_same([state_of(model), sources["0.weight"]], [before, torch.ones(6, 4)])
-    replica.follow(sources)
+    written = replica.module[0].weight.clone()
+    replica.follow(sources, thoroughly=True)
+    assert_same(replica.module[0].weight, written)
+    replica.follow(sources, has_moved=True)
     assert_same(state_of(replica.module), before | sources)
+    assert (replica.module[0].weight.data_ptr() == sources["0.weight"].data_ptr()) == (written.dtype == torch.float32)
+
+
+def test_a_merge_by_hand_ends_along_with_its_flag():
+    class MergedByHand(Merging):
+        train = nn.Module.train
+
+        def merge(self):
+            self.weight.data += self.up @ self.down
+            self.merged = True
+
+    model = MergedByHand()
+    replica = Replica(model, sources := {"up": model.up.detach().clone()})
+    replica.module.merge()
+    for has_moved in (False, True):
+        replica.follow(sources, has_moved=has_moved)
+        assert replica.module.merged != has_moved
+        assert_near(replica.module(X), model(X))
 
 
 def test_a_write_that_gets_past_the_copy_is_an_error():

@@ -108,22 +108,6 @@ def test_torchs_averaged_model():
     assert_same(load_weights(path, name="first"), first.module.state_dict())
 
 
-@pytest.mark.timm
-def test_timm():
-    utils = pytest.importorskip("timm.utils", reason="timm needs torchvision; `make test-peers` runs this")
-    model = layers()
-    ema = utils.ModelEmaV3(model, decay=0.5)
-    moved(model, lambda: ema.update(model))
-    optimizer = torch.optim.SGD(model.parameters())
-    utils.CheckpointSaver(model, optimizer, argparse.Namespace(model="x"), ema, checkpoint_dir=".").save_checkpoint(
-        0, 1.0
-    )
-    with pytest.raises(ValueError, match=r"argparse\.Namespace"):
-        load_weights("last.pth.tar")
-    with torch.serialization.safe_globals([argparse.Namespace]):
-        assert_holds("last.pth.tar", ema.module.state_dict(), model.state_dict())
-
-
 def test_timms_layout_without_timm():
     raw, average = members_of(layers(), 2)
     assert_holds(
