@@ -15,10 +15,16 @@ from tests.support import (
     assert_same,
     average_of,
     batch_of,
+    fit,
+    layers,
+    loaded,
     loader,
     mean_of,
     members_of,
     one_by_one,
+    score,
+    state_of,
+    steady,
     trainer,
     warm,
 )
@@ -49,8 +55,54 @@ def test_the_shadow_is_placed_anew_after_a_resume(first, second, device):
         Net(), val_dataloaders=loader(1), ckpt_path="first.ckpt"
     )
     assert places == {device or second}
-    states = [{key: value.cpu() for key, value in state.items()} for state in trace.states]
-    assert_near(ema.averaged_state_dict(), average_of(states, warm(0.5)))
+    assert_near(ema.averaged_state_dict(), average_of(on_host(trace.states), warm(0.5)))
+
+
+class Sequence(nn.LSTM):
+    """cuDNN keeps its weights as views of one tensor."""
+
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def recurrent():
+    return nn.Sequential(Sequence(4, 6, 2), *layers()[1:])
+
+
+def on_host(states):
+    return [{key: value.cpu() for key, value in state.items()} for state in states]
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", CUDA])
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("make", [layers, recurrent])
+def test_a_teacher_and_both_validations_see_the_right_weights(accelerator, device, make):
+    ema, trace, taught = steady(device=device, validate_both=True), Trace(), []
+    teach = On(train_batch_end=lambda _, model: taught.append(ema.module(X.to(model.device))))
+    logged = fit(Net(make), ema, trace, teach, accelerator=accelerator).callback_metrics
+    fit(Net(make), alone := Trace(), accelerator=accelerator)
+    assert_same(trace.states, alone.states)
+    states = on_host(trace.states)
+    averages = [loaded(Net(make), average_of(states[: step + 2], 0.7)) for step in range(len(taught))]
+    assert_near(taught, [average(X) for average in averages], 1e-3)
+    expected = [score(averages[-1]), score(loaded(Net(make), states[-1]))]
+    assert_near([logged["loss"].item(), logged["loss_raw"].item()], expected, 1e-3)
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", CUDA])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_plain_loop_goes_on_from_an_average_on_the_host(accelerator, device):
+    model, (given,) = layers().to(accelerator), members_of(layers(), 1)
+    ema, optimizer, states = EMA(model, 0.7, device=device), torch.optim.SGD(model.parameters(), 0.1), [given]
+    ema.set_average(given)
+    for _ in range(3):
+        model(X.to(accelerator)).square().mean().backward()
+        optimizer.step()
+        ema.update()
+        states.append(state_of(model))
+    with ema.averaged_weights():
+        assert_near(state_of(model), average_of(on_host(states), 0.7))
+    assert_same(state_of(model), states[-1])
 
 
 @pytest.mark.gpu
@@ -116,10 +168,10 @@ def test_a_swap_takes_one_copy_of_the_raw_weights_once_and_nothing_else_takes_an
         with ema.averaged_weights():
             pass
 
-    def measure(fit, model):
+    def measure(run, model):
         peaks["update"] = peak_bytes("cpu", EMA(model).update)
         peaks["first swap"], peaks["swap"] = peak_bytes("cpu", swap), peak_bytes("cpu", swap)
-        peaks["save"] = peak_bytes("cpu", lambda: fit.save_checkpoint("full.ckpt"))
+        peaks["save"] = peak_bytes("cpu", lambda: run.save_checkpoint("full.ckpt"))
         peaks["copy"] = peak_bytes("cpu", ema.averaged_state_dict)
         peaks["module"] = peak_bytes("cpu", lambda: ema.module)
 

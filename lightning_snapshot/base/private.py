@@ -83,6 +83,11 @@ def due_logger_step(trainer: Any) -> int | None:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped) if due else None
 
 
+def fabric_strategy(module: nn.Module) -> Any:
+    """The strategy behind a module that `Fabric.setup` returned, and otherwise ``None``."""
+    return vars(module).get("_strategy")
+
+
 def hparams_name(module: nn.Module) -> str | None:
     """The constructor argument that holds all hyper-parameters; `load_from_checkpoint` needs it."""
     return getattr(module, "_hparams_name", None)

@@ -69,15 +69,18 @@ class LoadHooks:
 
     def applied_to(self, tensors: Tensors) -> Tensors:
         """The model's state if `tensors` had been in the checkpoint's state dict. The model is left as it is."""
+        given, result = self._load(tensors), {}
+        for name, value in cleaned(self._model.state_dict()).items():
+            if isinstance(value, Tensor):  # The model may have rounded what it was given.
+                result[name] = given[name] if name in given and same(value, given[name]) else value.clone()
+        self._load({})
+        return result
+
+    def _load(self, tensors: Tensors) -> dict[str, Any]:
+        """Load the checkpoint with `tensors` in it, and return the state dict that the hook made of that."""
         model, checkpoint = self._model, shallow_copy(self.as_read)
         for key, value in checkpoint["state_dict"].items():
             checkpoint["state_dict"][key] = copy.deepcopy(tensors.get(clean(key), value))
-        before = copy.deepcopy(model.state_dict())
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
-        given, result = cleaned(checkpoint["state_dict"]), {}
-        for name, value in cleaned(model.state_dict()).items():
-            if isinstance(value, Tensor):  # The model may have rounded what it was given.
-                result[name] = given[name] if name in given and same(value, given[name]) else value.clone()
-        model.load_state_dict(before)
-        return result
+        return cleaned(checkpoint["state_dict"])

@@ -91,8 +91,9 @@ def _record(average: Average, held: Held, state_dict: Mapping[str, Any], is_writ
 
     weights = [weight for weight in index.weights if weight.name in shadow.values]
     present = index.by_name.keys() if index.layout.model_is_sharded else set(names_in(state_dict, index).values())
-    lacking = shadow.values.differing(weights)
-    lacking += [w for w in weights if w.name not in present or w.tensor.dtype != shadow.values[w.name].values.dtype]
+    exact = {w.name for w in weights if w.name in present and w.tensor.dtype == shadow.values[w.name].values.dtype}
+    lacking = [weight for weight in weights if weight.name not in exact]
+    lacking += shadow.values.differing([weight for weight in weights if weight.name in exact])
     if shadow.is_sharded:  # Every rank must gather the same tensors.
         lacking = index.layout.on_any_rank(weights, lacking)
     values = with_permanent_pruning(shadow.values.only(lacking).whole(needed=is_writer), saved)

@@ -1,5 +1,6 @@
 """`EMA`: the average for Fabric and plain loops."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -7,22 +8,24 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from lightning_snapshot.base import arguments
+from lightning_snapshot.base import arguments, private
+from lightning_snapshot.base.names import is_a
 from lightning_snapshot.base.undo import Undo, nothing_to_undo, until_undone
 from lightning_snapshot.ema import state
 from lightning_snapshot.ema.average import Average
 from lightning_snapshot.ema.interface import Averaging
 from lightning_snapshot.ema.switch import RAW, Switch
 from lightning_snapshot.ema.weights import WeightSet
+from lightning_snapshot.training.intercept import intercept, is_intercepted
 from lightning_snapshot.training.strategies import remember_buffer_sync, unwrap
 
 
 class EMA(Averaging):
     """A moving average of a model's weights, with no Trainer. Call `update` after each optimizer step.
 
-    Make it once the model has its starting weights: after loading them, and after `fabric.setup` or wrapping in DDP.
-    The other arguments are those of `EMACallback`.
+    Under Fabric, give it the module that `fabric.setup` returns. The other arguments are those of `EMACallback`.
 
     Args:
         model: The model, which may be wrapped by Fabric, DDP or torch.compile. Names are the unwrapped model's.
@@ -64,11 +67,15 @@ class EMA(Averaging):
         self._average.shadow.selection.check(self._model)
         self._average.switch.index()  # This refuses a way of sharding that cannot be followed.
         self._current()
+        strategy = private.fabric_strategy(model)
+        if is_a(strategy, "ModelParallelStrategy") and not is_intercepted(strategy, "load_checkpoint"):
+            intercept(strategy, "load_checkpoint", _load_sharded)
 
     def update(self) -> None:
         """Count one step of the optimizer, and move the shadow if that is due."""
         average = self._current()
         self._stop_waiting()
+        self._stop_watching()
         average.before_step()
         average.shadow.has_step = True
         self._current()
@@ -96,7 +103,8 @@ class EMA(Averaging):
         average.update_teacher()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_average": None, "_stop_waiting": None, "_ddp": None, "_unloaded": self.state_dict()}
+        transient = dict.fromkeys(("_average", "_stop_waiting", "_stop_watching", "_ddp"))
+        return {**vars(self), **transient, "_unloaded": self.state_dict()}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -106,7 +114,21 @@ class EMA(Averaging):
         self._average = Average(self._new_shadow())
         self._average.switch = Switch.for_training(self._model, None)
         self._unloaded = unloaded  # A model that holds this object is not whole yet when this is unpickled.
-        self._stop_waiting = nothing_to_undo
+        self._stop_waiting, self._has_seen_a_step = nothing_to_undo, False
+        hook = register_optimizer_step_pre_hook(partial(_before_a_step, weakref.ref(self)))
+        self._stop_watching = weakref.finalize(self, hook.remove)
+
+    def _see_the_first_step(self, optimizer: Optimizer) -> None:
+        """Start from the weights that training starts from, which may have been loaded or broadcast since."""
+        trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if self._has_seen_a_step or trained.isdisjoint(map(id, self._model.parameters())):
+            return
+        self._has_seen_a_step = True
+        shadow, weights = self._current().shadow, self._average.switch.index().weights
+        has_begun = shadow.counters.averaged_steps or shadow.counters.updates
+        if not has_begun and shadow.values.differing(weight for weight in weights if not weight.is_buffer):
+            shadow.load(shadow.counters, WeightSet())
+            self._average.start()
 
     def _restore_raw(self, raw: WeightSet) -> bool:
         """If the model has loaded a save from inside `averaged_weights()`, give it the raw weights of that time."""
@@ -135,3 +157,20 @@ class EMA(Averaging):
 
 def _after_loading(ema: EMA, raw: WeightSet, *_: object) -> None:
     ema._restore_raw(raw)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_a_step(ema: weakref.ref[EMA], optimizer: Optimizer, *_: object) -> None:
+    if alive := ema():
+        alive._see_the_first_step(optimizer)
+
+
+def _load_sharded(load: Callable[..., Any], /, path: Any, state: Any = None, **options: Any) -> Any:
+    """From a sharded checkpoint, Fabric puts an object's saved state in the object's place, and does not load it."""
+    emas = {key: value for key, value in state.items() if isinstance(value, EMA)} if isinstance(state, dict) else {}
+    remainder = load(path, state, **options)
+    for key, ema in emas.items():
+        if state[key] is not ema:
+            ema.load_state_dict(state[key])
+            state[key] = ema
+    return remainder

@@ -80,6 +80,11 @@ def test_a_lightning_modules_attributes():
     assert private.hparams_name(module) == "config"
 
 
+def test_fabrics_wrapper_knows_its_strategy():
+    fabric, module = L.Fabric(accelerator="cpu", devices=1), nn.Linear(1, 1)
+    assert [private.fabric_strategy(each) for each in (module, fabric.setup(module))] == [None, fabric.strategy]
+
+
 def test_the_loggers_step():
     steps = []
     note = On(train_batch_end=lambda fit, _: steps.append(private.due_logger_step(fit)))

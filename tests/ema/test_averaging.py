@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
-from lightning_snapshot import EMACallback, HalfLife, InversePower, PowerFunction
+from lightning_snapshot import EMACallback, HalfLife, InversePower, PowerFunction, Uniform
 from tests.support import Gan, Net, On, Trace, assert_near, assert_same, average_of, loader, state_of, trainer, warm
 
 
@@ -57,6 +57,7 @@ def linear_decay(n):
             lambda n: min(max(n / (n + 2), 0.2), 0.8),
         ),
         ({"decay": PowerFunction(sigma_rel=0.1)}, lambda n: (1 - 1 / (n + 1)) ** 7.937204),
+        ({"decay": Uniform()}, lambda n: n / (n + 1)),
         ({"decay": linear_decay}, linear_decay),
     ],
 )
@@ -72,6 +73,11 @@ def test_each_schedule_follows_the_recurrence(options, decay, start, every):
     assert_near(model.state_dict(), expected)
     assert_same(ema.raw_state_dict(), trace.states[-1])
     assert ema.num_updates == (12 - start) // every
+
+
+def test_uniform_is_the_plain_mean_of_the_steps_since_the_start():
+    trainer(EMACallback(Uniform(), start_step=0.5), trace := Trace(), max_epochs=2).fit(model := Net())
+    assert_near(model.net[0].weight, sum(state["net.0.weight"] for state in trace.states[5:]) / 4)
 
 
 def test_a_fractional_start_is_a_share_of_the_run():
@@ -229,6 +235,8 @@ def test_the_decay_is_logged():
         ("every_n_steps", 0),
         ("buffers", "ema"),
         ("exclude", [1]),
+        ("include", [1]),
+        ("validate_both", "yes"),
         ("use", "both"),
         ("device", "gpu"),
         ("optimizer_idx", -1),
@@ -254,6 +262,7 @@ def test_a_bad_schedule_is_refused(make):
         ([EMACallback(lambda n: 1.5)], r"`decay\(0\)` must be"),
         ([EMACallback(optimizer_idx=1)], "below the number of optimizers, 1"),
         ([EMACallback(exclude="head.*")], "'head.\\*' matches no"),
+        ([EMACallback(include="*.num_batches_tracked")], "matches no floating-point buffer"),
         ([EMACallback(name="a"), EMACallback(name="b")], 'use="raw"'),
     ],
 )

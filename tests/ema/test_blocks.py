@@ -43,8 +43,9 @@ class Queue(nn.Module):
         return x + self.seen.mean() + 0.01 * self.calls.item()
 
 
-@pytest.mark.parametrize("order", ["before", "after"])
-def test_the_average_teaches_in_a_step_as_a_separate_model_would(order):
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize(("order", "is_compiled"), [("before", False), ("after", False), ("after", True)])
+def test_the_average_teaches_in_a_step_as_a_separate_model_would(order, is_compiled):
     class Student(Net):
         def __init__(self, teach):
             super().__init__(lambda: layers().append(Queue()))
@@ -67,7 +68,8 @@ def test_the_average_teaches_in_a_step_as_a_separate_model_would(order):
 
     emas = [steady(), steady()]
     for teach, ema in zip((apart, in_a_block), emas, strict=True):
-        trainer(ema, max_epochs=2).fit(Student(teach))
+        model = torch.compile(Student(teach), backend="eager") if is_compiled and ema is emas[1] else Student(teach)
+        trainer(ema, max_epochs=2).fit(model)
     assert_same(*([ema.raw_state_dict(), ema.averaged_state_dict()] for ema in emas))
 
 

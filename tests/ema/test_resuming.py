@@ -249,13 +249,33 @@ def test_a_module_that_renames_weights_on_loading_keeps_both_sets(before, after)
     assert_same(resumed(saved(before()), after()), uninterrupted())
 
 
-def test_a_module_that_rewrites_weights_on_loading_rewrites_both_sets():
-    class Doubling(Net):
-        def on_load_checkpoint(self, checkpoint):
-            checkpoint["state_dict"]["net.3.bias"] = 2 * checkpoint["state_dict"]["net.3.bias"]
+class Doubling(Net):
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["net.3.bias"] = 2 * checkpoint["state_dict"]["net.3.bias"]
 
-    for actual, before in zip(resumed(saved(Net()), Doubling(), epochs=1)[:2], uninterrupted(1)[:2], strict=True):
+
+class DoublingInPlace(Net):
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["net.3.bias"].data.mul_(2)
+
+
+class DoublingLate(Net):
+    def load_state_dict(self, state, strict=True):
+        return super().load_state_dict(state | {"net.3.bias": 2 * state["net.3.bias"]}, strict)
+
+
+@pytest.mark.parametrize("kind", [Doubling, DoublingInPlace, DoublingLate])
+def test_a_module_that_rewrites_weights_on_loading_rewrites_both_sets(kind):
+    for actual, before in zip(resumed(saved(Net()), kind(), epochs=1)[:2], uninterrupted(1)[:2], strict=True):
         assert_same(actual, before | {"net.3.bias": 2 * before["net.3.bias"]})
+
+
+def test_a_load_hook_that_undoes_the_save_hook_changes_neither_set():
+    class BothWays(Doubling):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["net.3.bias"] = checkpoint["state_dict"]["net.3.bias"] / 2
+
+    assert_same(resumed(saved(BothWays()), BothWays()), uninterrupted())
 
 
 def test_a_newer_format_is_refused():

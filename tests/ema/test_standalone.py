@@ -63,6 +63,15 @@ def test_it_follows_the_recurrence_and_only_watches(options, decay, start, every
     assert (ema.num_updates, ema.num_averaged_steps) == ((9 - start) // every, 9 - start)
 
 
+def test_it_starts_from_weights_that_are_loaded_before_the_first_step():
+    ema = EMA(model := layers(norm=False), 0.9, warmup=None)
+    train(layers(), range(1))
+    model.load_state_dict(layers(norm=False).state_dict())
+    assert_same([ema.averaged_state_dict(), state_of(ema.module)], [state_of(model)] * 2)
+    states = train(model, range(3), ema)
+    assert_near([ema.averaged_state_dict(), state_of(ema.module)], [average_of(states, 0.9)] * 2)
+
+
 @pytest.mark.parametrize("make", [layers, Merging])
 def test_scoring_in_a_block_leaves_training_as_it_was(make):
     model = make()

@@ -1,4 +1,4 @@
-"""Real processes, on gloo over loopback. The checks themselves are in `ranks.py`."""
+"""Real processes, on gloo over loopback. The checks themselves are in `ranks.py` and `average_ranks.py`."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ from tests.support import (
 )
 
 
-def launch(*calls, torchrun=None, fails=False):
+def launch(*calls, torchrun=None, fails=False, checks="ranks"):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
@@ -37,7 +37,7 @@ def launch(*calls, torchrun=None, fails=False):
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     ]
-    command = [sys.executable, *(launcher if torchrun else []), "-m", "tests.training.ranks", *calls]
+    command = [sys.executable, *(launcher if torchrun else []), "-m", f"tests.training.{checks}", *calls]
     environment = ENV | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
@@ -78,6 +78,21 @@ def test_buffers_failures_ensembles_and_metrics():
         "a_folder_of_another_run_fails_on_every_rank",
         torchrun=2,
     )
+
+
+@pytest.mark.parametrize("setups", ["ddp:shard", "fsdp2-full:fsdp1-full"])
+def test_each_way_to_use_an_average_works_or_is_refused(setups):
+    calls = ["a_given_average_and_both_scores", "a_teacher_works_or_is_refused_before_the_first_step"]
+    launch(*(f"{call}:{setups}" for call in calls), torchrun=2, checks="average_ranks")
+
+
+def test_a_teacher_under_ddp_and_the_average_under_fabric():
+    calls = ["a_teachers_statistics_stay_out_of_ddp", "fabric:ddp:fsdp2-full:fsdp2-sharded"]
+    launch(*calls, torchrun=2, checks="average_ranks")
+
+
+def test_each_way_to_use_an_average_in_worker_processes():
+    launch("spawned", "a_spawned_fit_inside_a_block", checks="average_ranks")
 
 
 def test_an_exception_on_one_rank_ends_the_job():
