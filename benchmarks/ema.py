@@ -1,5 +1,6 @@
-"""The time that an average adds to a training step, and the time of a swap."""
+"""The time that an average adds to a training step and to a validation."""
 
+import gc
 from functools import partial
 
 import ema_pytorch
@@ -10,8 +11,8 @@ from timm.utils import ModelEmaV3
 from torch.optim import swa_utils
 
 from benchmarks import models
-from benchmarks.timing import interleaved, row, seconds, step_times, table
-from lightning_snapshot import EMACallback
+from benchmarks.timing import Trivial, interleaved, now, row, step_times, table, trainer
+from lightning_snapshot import EMA, EMACallback
 
 
 class Updating(L.Callback):
@@ -59,20 +60,44 @@ def added_ms(net, callbacks, steps, rounds=5, **options):
     return {name: 1000 * (times[name] - times[None]) for name in callbacks}
 
 
-def swap_times(net, callback, device):
-    """The seconds in the callback's hooks around one validation: a swap in and a swap out."""
-    times = []
+class Validating(Trivial):
+    """Validates on one empty batch after each step, and times that."""
 
-    def validate(trainer, module):
-        for hook in ("start", "epoch_start", "epoch_end", "end"):
-            getattr(callback, f"on_validation_{hook}")(trainer, module)
+    def val_dataloader(self):
+        return range(1)
 
-    class Validating(L.Callback):
-        def on_train_batch_end(self, trainer, module, *_):
-            times.append(seconds(partial(validate, trainer, module)))
+    def validation_step(self, batch):
+        pass
 
-    step_times(net, [callback, Validating()], 1, device=device)
-    return times[1:]
+    def on_train_batch_end(self, *_):
+        self._started = now()
+
+    def on_train_batch_start(self, *_):
+        if self._started:
+            self.times.append(now() - self._started)
+
+
+class ValidatingWithAHook(Validating):
+    """A hook could edit the weights, so we look for that."""
+
+    def on_validation_epoch_end(self):
+        pass
+
+
+def validation_times(module, callbacks, device):
+    gc.collect()
+    options = {"max_steps": 6, "val_check_interval": 1, "num_sanity_val_steps": 0}
+    trainer(*callbacks, device=device, **options).fit(module)
+    return module.times[1:]
+
+
+def with_ours(net):
+    return EMA(net).update
+
+
+def with_our_teacher(net):
+    ema = EMA(net)
+    return lambda: (ema.update(), ema.module)
 
 
 def run(options):
@@ -83,19 +108,24 @@ def run(options):
         "GPT-2, bfloat16": (lambda: models.gpt2().bfloat16(), 10),
         "Adapters on frozen GPT-2": (models.gpt2_with_adapters, 10),
     }
-    callbacks = {"Ours": EMACallback, "Lightning": EMAWeightAveraging}
+    ours = {"Ours": EMACallback, "`EMA`": partial(Updating, with_ours)}
+    ours["With `.module`"] = partial(Updating, with_our_teacher)
+    callbacks = ours | {"Lightning": EMAWeightAveraging}
     callbacks |= {name: partial(Updating, make) for name, make in (PEERS | {"Floor": floor}).items()}
     table("EMA: ms added to a step", "Model", *callbacks, "Best peer / ours", "Ours / floor")
     for name, (make, steps) in cases.items():
         ms = added_ms(make(), callbacks, steps, device=options.device)
         row(name, *ms.values(), min(ms[peer] for peer in PEERS) / ms["Ours"], ms["Ours"] / ms["Floor"])
 
-    table("EMA: ms to swap in and out around a validation", "Model", "Ours", "Lightning", "Lightning / ours")
+    table("EMA: ms added to a validation", "Model", "Ours", "Ours, with a hook", "Lightning", "Lightning / ours")
+    kinds = [(Validating, [EMACallback]), (ValidatingWithAHook, [EMACallback]), (Validating, [EMAWeightAveraging])]
     for name in ("ResNet-110", "GPT-2"):
         net = cases[name][0]()
-        swaps = {
-            kind: lambda kind=kind, net=net: swap_times(net, kind(), options.device)
-            for kind in (EMACallback, EMAWeightAveraging)
-        }
-        ours, theirs = interleaved(swaps, 3).values()
-        row(name, 1000 * ours, 1000 * theirs, theirs / ours)
+
+        def measure(module, callbacks, net=net):
+            return validation_times(module(net), [make() for make in callbacks], options.device)
+
+        contenders = dict(enumerate(partial(measure, *kind) for kind in [(Validating, []), *kinds]))
+        bare, *times = interleaved(contenders, 3).values()
+        ms = [1000 * (each - bare) for each in times]
+        row(name, *ms, ms[2] / ms[0])

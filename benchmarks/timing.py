@@ -51,16 +51,30 @@ def trainer(*callbacks, device="cpu", **options):
     return L.Trainer(callbacks=list(callbacks), **silent | defaults | options)
 
 
-class Stepping(L.LightningModule):
-    """Trains one small tensor of `net`, so that a step takes little but the callbacks' time, and times each step."""
+class Trivial(L.LightningModule):
+    """Trains one small tensor of `net`, so that a step takes little but the callbacks' time."""
 
-    def __init__(self, net, between_steps=lambda: None):
+    def __init__(self, net):
         super().__init__()
-        self.net, self.between_steps, self.times, self._started = net, between_steps, [], None
+        self.net, self.times, self._started = net, [], None
         self._trained = [min((p for p in net.parameters() if p.requires_grad), key=torch.numel)]
 
     def train_dataloader(self):
         return range(10**6)
+
+    def training_step(self, batch):
+        return self._trained[0].sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self._trained, 1e-6)
+
+
+class Stepping(Trivial):
+    """Times each step."""
+
+    def __init__(self, net, between_steps=lambda: None):
+        super().__init__(net)
+        self.between_steps = between_steps
 
     def on_before_batch_transfer(self, batch, dataloader_idx):
         if self._started:
@@ -68,12 +82,6 @@ class Stepping(L.LightningModule):
         self.between_steps()
         self._started = now()
         return batch
-
-    def training_step(self, batch):
-        return self._trained[0].sum()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self._trained, 1e-6)
 
 
 def step_times(net, callbacks, steps, between_steps=lambda: None, **options):
