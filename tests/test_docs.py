@@ -79,8 +79,8 @@ def test_the_quickstart():
     assert os.path.getsize("outputs/learning_rate.png")
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_the_fashion_mnist_example_learns_from_idx_files(devices):
+@pytest.fixture
+def idx_files():
     labels = np.arange(256, dtype=np.uint8) % 10
     images = np.zeros((256, 28, 28), np.uint8)
     images[range(256), 2 * labels] = 255
@@ -88,6 +88,19 @@ def test_the_fashion_mnist_example_learns_from_idx_files(devices):
         for name, array in (("images-idx3", images), ("labels-idx1", labels)):
             with opener(f"{split}-{name}-ubyte{suffix}", "wb") as file:
                 file.write(bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes())
+
+
+@pytest.mark.usefixtures("idx_files")
+def test_the_mean_teacher_example_learns_with_and_without_its_teacher():
+    output = run_example("mean_teacher", "--data-dir=.", "--labels=100", "--steps=60", "--seeds=1")
+    errors, nlls = zip(*re.findall(r"teacher +error ([\d.]+)% +NLL ([\d.]+)", output), strict=True)
+    assert max(map(float, errors)) < 75
+    assert len(set(nlls)) == 2
+
+
+@pytest.mark.usefixtures("idx_files")
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_fashion_mnist_example_learns_from_idx_files(devices):
     output = run_example("fashion_mnist", "--data-dir=.", "--epochs=20", f"--devices={devices}")
     assert re.search(r"ensemble +error 0\.00%", output)
 
