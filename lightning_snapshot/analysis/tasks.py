@@ -15,7 +15,8 @@ from torchmetrics.functional.classification import binary_calibration_error
 from lightning_snapshot.base.structure import tensors_in
 from lightning_snapshot.base.tensors import is_fractional, wide
 from lightning_snapshot.ensemble import averaging
-from lightning_snapshot.ensemble.outputs import Method, gaussian_pair, prediction_path
+from lightning_snapshot.ensemble.merging import Method
+from lightning_snapshot.ensemble.outputs import gaussian_pair, prediction_path
 from lightning_snapshot.ensemble.uncertainty import Task
 
 CALIBRATION_BINS = 15

@@ -5,7 +5,7 @@ import functools
 import sys
 import weakref
 from argparse import Namespace
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.names import is_a
 
-IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 
 # What surrounds a model rather than belongs to it. Classes go by name, as Lightning has two of each.
 _SURROUNDINGS = (
@@ -40,16 +40,29 @@ class Copier:
     """
 
     def __init__(self, known: dict[int, Any], copy_tensor: Callable[[Tensor], Tensor]) -> None:
-        self._known, self._copy_tensor = frozenset(known), copy_tensor
+        self._known, self._copy_tensor = known, copy_tensor
         self._copies = dict(known)
         self._originals: list[Any] = []  # Kept alive, so that no other object takes their ids.
+        self._meetings: int | None = None  # Within `rebound`, how often a copied object has been met.
 
     def __call__(self, value: Any) -> Any:
         if type(value) in IMMUTABLE:
             return value
         if id(value) in self._copies:
-            return self._copies[id(value)]
-        return self._remember(value, self._copy(value))
+            result = self._copies[id(value)]
+            if self._meetings is not None and result is not value:
+                self._meetings += 1
+            return result
+        before = self._meetings
+        result = type(value)() if type(value) in _CONTAINERS and not value else self._copy(value)
+        return self._remember(value, result if before is None or before != self._meetings else value)
+
+    def rebound(self, value: Any) -> Any:
+        """A copy of only those parts of `value` that lead to something that has been copied."""
+        self._meetings = 0
+        result = self(value)
+        self._meetings = None
+        return result
 
     def _remember[T](self, original: object, result: T) -> T:
         self._originals.append(original)
@@ -60,8 +73,12 @@ class Copier:
         if type(value) in weakref.ProxyTypes:  # First, since a proxy passes for an instance of any class.
             return weakref.proxy(self(value.__repr__.__self__)) if self._is_known(value.__repr__.__self__) else value
         match value:
+            case dict() if type(value) is dict:  # Each module has several, so they take the short way.
+                items = self._remember(value, dict[Any, Any]())
+                items.update({self(key): self(item) for key, item in value.items()})
+                return items
             case Tensor():
-                return self._copy_tensor(value)
+                return self._copy_tensor(value) if self._meetings is None else value
             case weakref.ref():
                 return weakref.ref(self(value())) if self._is_known(value()) else value
             case FunctionType():
@@ -74,15 +91,15 @@ class Copier:
                 result = type(value)(self(value.func), *self(value.args), **self(value.keywords))
                 return self._with_attributes(value, result)
             case tuple() if type(value) is not torch.Size:
-                items = list(map(self, value))
-                return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+                parts = list(map(self, value))
+                return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
             case torch.Generator():
                 return value.clone_state()
             case np.ndarray() if type(value) is np.ndarray:
                 return value.copy()
         if type(value) is _LRU_CACHE:
             return functools.lru_cache(**value.cache_parameters())(self(value.__wrapped__))
-        return value if _is_shared(value) else self._object(value)
+        return value if is_shared(value) else self._object(value)
 
     def _is_known(self, value: object) -> bool:
         return id(value) in self._known
@@ -95,16 +112,20 @@ class Copier:
         if not (rebound or function.__closure__ or function.__defaults__ or function.__kwdefaults__):
             return function
         originals = function.__closure__ or ()
-        cells = [self._copies.get(id(cell)) or self._remember(cell, CellType()) for cell in originals]
+        cells = [self._cell(cell) for cell in originals]
         result = FunctionType(
             function.__code__, names | rebound if rebound else names, function.__name__, None, (*cells,)
         )
         self._remember(function, result)
         for original, cell in zip(originals, cells, strict=True):
-            if original != CellType():  # An empty cell has no contents.
+            if cell is not original and original != CellType():  # An empty cell has no contents.
                 cell.cell_contents = self(original.cell_contents)
         result.__defaults__, result.__kwdefaults__ = self(function.__defaults__), self(function.__kwdefaults__)
         return self._with_attributes(function, result)
+
+    def _cell(self, cell: CellType) -> Any:
+        is_a_count = self._meetings is not None and cell != CellType() and type(cell.cell_contents) in IMMUTABLE
+        return self._copies.get(id(cell)) or (cell if is_a_count else self._remember(cell, CellType()))
 
     def _object(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
@@ -146,12 +167,16 @@ def _slots(kind: type) -> list[str]:
     return [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
 
 
-def _is_shared(value: object) -> bool:
+def is_shared(value: object) -> bool:
     """Whether `value` is a class, a lock, a file or the like, or has no attributes through which to reach a layer."""
-    kind = type(value)
-    if isinstance(value, type) or is_a(value, *_SURROUNDINGS):
+    return _is_shared_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(1024)
+def _is_shared_class(kind: type) -> bool:
+    if issubclass(kind, type) or any(base.__name__ in _SURROUNDINGS for base in kind.__mro__):
         return True
-    if isinstance(value, nn.Module | dict | list | set | deque | SimpleNamespace | Namespace):
+    if issubclass(kind, nn.Module | dict | list | set | deque | SimpleNamespace | Namespace):
         return False
     is_a_resource = hasattr(kind, "__del__") or kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    return is_a_resource or not (hasattr(value, "__dict__") or _slots(kind))
+    return is_a_resource or not (kind.__dictoffset__ or _slots(kind))

@@ -1,79 +1,122 @@
-"""A parameter that reads memory which is not its own."""
+"""Tensors that read memory which is not their own."""
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
+from lightning_snapshot.base import private
+
 _DATA: Any = inspect.getattr_static(Tensor, "data")
-_OPERATORS = ["iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "setitem"]
+_OPERATORS = ["iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "setitem"]
 _KEEP_THE_VALUES = {"requires_grad_", "detach_", "share_memory_"}
-_EDITED = "_is_edited_from_outside"
+_EDITED, _COMPANIONS = "_is_edited_from_outside", "_copied_along"
 
 
-class CopyOnWrite(nn.Parameter):
-    """Takes a copy of its values, and turns into a plain parameter, before anything writes to it.
+class Alias(Tensor):
+    """Takes a copy of its values, and turns into a plain tensor, before a method or `.data` writes to it.
 
     It has no `__torch_function__`, so reading it costs nothing and torch's fast paths accept it. A write through a
     function of `torch`, or a view such as `.T`, therefore gets past it, but moves its version counter.
     """
 
-    @classmethod
-    def of(cls, parameter: Tensor) -> Self:
-        """One that reads the memory of `parameter`, and takes no gradient."""
-        result = cls(parameter.data, requires_grad=False)
-        vars(result).update(vars(parameter))
-        return result
+    __torch_function__ = private.no_torch_function  # type: ignore[assignment]
+    _PLAIN: type[Tensor] = Tensor
 
     @classmethod
-    def share(cls, parameter: Tensor, source: Tensor) -> None:
-        """Make `parameter`, which is or was of this class, read the memory of `source` from now on."""
-        parameter.__class__ = cls
-        vars(parameter).pop(_EDITED, None)
-        _DATA.__set__(parameter, source.data)
+    def of(cls, tensor: Tensor) -> Self:
+        """One that reads the memory of `tensor`, and takes no gradient."""
+        result = _DATA.__get__(tensor)
+        result.__class__ = cls
+        if attributes := vars(tensor):
+            vars(result).update({key: value for key, value in attributes.items() if key not in (_EDITED, _COMPANIONS)})
+        return result  # type: ignore[no-any-return]
+
+    @classmethod
+    def share(cls, tensor: Tensor, source: Tensor, *, was_edited: bool = False) -> None:
+        """Make `tensor`, which is or was of this class, read the memory of `source` from now on."""
+        tensor.__class__ = cls
+        vars(tensor)[_EDITED] = was_edited
+        _DATA.__set__(tensor, _DATA.__get__(source))
 
     @property
     def data(self) -> Tensor:
-        """The usual way to write to a parameter, and so a reason to copy."""
-        return self._own().data
+        """The usual way to write to a parameter, and so a reason to copy. torch's compiler uses it to read."""
+        caller: Any = inspect.currentframe()
+        is_the_compiler = caller.f_back.f_globals.get("__name__", "").startswith("torch._")
+        return _DATA.__get__(self if is_the_compiler else self.own())  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, values: Tensor) -> None:
         if values is not self:  # `Module.to` assigns a parameter to itself when nothing changes.
-            self.__class__ = nn.Parameter  # type: ignore[assignment]
-            self.data, vars(self)[_EDITED] = values, not _is_inside_a_layer()
+            self.__class__ = self._PLAIN  # type: ignore[assignment]
+            self.data, vars(self)[_EDITED] = values, is_edited(self) or not _is_inside_a_layer()
 
-    def detach(self) -> Tensor:
-        return Tensor.detach(self._own() if _is_inside_a_layer() else self)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return Tensor.__getitem__(self._own() if _is_inside_a_layer() else self, index)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self._plain(), memo)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-    def _plain(self) -> nn.Parameter:
-        return nn.Parameter(_DATA.__get__(self), self.requires_grad)
-
-    def _own(self) -> nn.Parameter:
+    def own(self, *, for_a_layer: bool = False) -> Tensor:
+        """Take the copy now."""
+        was_edited = is_edited(self)
         with torch.inference_mode(False):
             self.data = _DATA.__get__(self).clone()
+        if for_a_layer:
+            vars(self)[_EDITED] = was_edited
+        for companion in vars(self).get(_COMPANIONS, ()):
+            if isinstance(companion, Alias):
+                companion.own()
         return self
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.as_plain(), memo)
 
-def is_edited(parameter: Tensor) -> bool:
-    """Whether a `CopyOnWrite` took its copy for the user, and not for a layer that was running."""
-    return bool(vars(parameter).get(_EDITED))
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.as_plain().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.as_plain())
+
+    def as_plain(self) -> Tensor:
+        """A plain tensor that reads the same memory."""
+        plain: Tensor = _DATA.__get__(self)
+        return nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
+
+
+class ParameterAlias(Alias, nn.Parameter):  # type: ignore[misc]
+    """An `Alias` that is a parameter."""
+
+    _PLAIN = nn.Parameter
+
+
+class CopyOnWrite(ParameterAlias):
+    """Also takes its copy when a layer detaches or indexes it, which may lead to a write, as for `max_norm`."""
+
+    def detach(self) -> Tensor:
+        return Tensor.detach(self.own() if _is_inside_a_layer() else self)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return Tensor.__getitem__(self.own() if _is_inside_a_layer() else self, index)
+
+
+def alias_class(tensor: Tensor) -> type[Alias]:
+    """The class of an alias that can stand for `tensor`."""
+    return ParameterAlias if isinstance(tensor, nn.Parameter) else Alias
+
+
+def copy_together(tensor: Tensor, companions: Iterable[Tensor]) -> None:
+    """When the alias `tensor` takes its copy, have `companions` take theirs."""
+    vars(tensor)[_COMPANIONS] = list(companions)
+
+
+def is_edited(tensor: Tensor, *, unless_known: bool = False) -> bool:
+    """Whether an alias took its copy for the user, and not for a layer that was running.
+
+    `unless_known` is the answer for a tensor that has taken no copy, such as one that never was an alias.
+    """
+    return bool(vars(tensor).get(_EDITED, unless_known))
 
 
 def _is_inside_a_layer() -> bool:
-    """There a view may lead to a write, as for `max_norm`. Elsewhere, as in `state_dict`, it is for reading."""
     frame = inspect.currentframe()
     while frame:
         if frame.f_code.co_name in ("forward", "train", "eval") and isinstance(frame.f_locals.get("self"), nn.Module):
@@ -83,9 +126,9 @@ def _is_inside_a_layer() -> bool:
 
 
 def _copying_first(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self._own(), name)(*args, **kwargs)
+    return lambda self, *args, **kwargs: getattr(self.own(), name)(*args, **kwargs)
 
 
 _IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")} - _KEEP_THE_VALUES
 for _name in (*_IN_PLACE, *(f"__{name}__" for name in _OPERATORS)):
-    setattr(CopyOnWrite, _name, _copying_first(_name))
+    setattr(Alias, _name, _copying_first(_name))

@@ -21,12 +21,11 @@ def set_modes(modes: dict[nn.Module, bool]) -> None:
             module.training = mode
 
 
-@contextmanager
-def unmerged(model: nn.Module) -> Iterator[None]:
-    """A block in which no layer holds anything that it derived from the weights for evaluation.
+def unmerge(model: nn.Module) -> dict[nn.Module, bool]:
+    """Have each layer drop what it has derived from the weights for evaluation. Returns the modes that this changed.
 
-    Such layers are taken to training mode and back. Their `training` flags cannot tell whether that is needed,
-    because Lightning ends an evaluation by setting the flags, with no call of `train()`.
+    Such layers are taken to training mode. Their `training` flags cannot tell whether that is needed, because
+    Lightning ends an evaluation by setting the flags, with no call of `train()`.
     """
     modes: dict[nn.Module, bool] = {}
     for module in overriding_train(model):
@@ -35,6 +34,13 @@ def unmerged(model: nn.Module) -> Iterator[None]:
             module.train(True)
         elif not module.training:  # Its parent keeps it in evaluation mode.
             module.train(True)
+    return modes
+
+
+@contextmanager
+def unmerged(model: nn.Module) -> Iterator[None]:
+    """A block that begins with `unmerge`, and ends with the layers in the modes that they had."""
+    modes = unmerge(model)
     try:
         yield
     finally:

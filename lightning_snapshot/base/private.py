@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # One call for many tensors. torch's own optimizers and `swa_utils` rest on these.
 foreach_lerp_ = torch._foreach_lerp_
@@ -27,12 +28,35 @@ assert_async = torch._assert_async
 # The documented way for a tensor subclass to run a function as a plain tensor would.
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 
+# As a subclass's `__torch_function__`, makes every function treat it as a plain tensor. `nn.Parameter` uses it.
+no_torch_function = torch._C._disabled_torch_function_impl
+
+# Whether one tensor can be assigned to the `.data` of another, which `Module.to` asks in the same way.
+can_take_data = torch._has_compatible_shallow_copy_type
+
+# The documented way to see each operator that runs. Unlike a `TorchFunctionMode`, it leaves torch's fast paths on.
+DispatchMode = TorchDispatchMode
+
 # Where set on a module, `module(...)` calls this in place of the hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
 
 # The attributes that every module has: its mode, and the dicts of its tensors, children and hooks.
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-CHILDREN = "_modules"
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+
+# What every conversion of a module, such as `.to` and `.half`, goes through.
+CONVERT = "_apply"
+
+# The module inside the wrapper that `torch.compile(module)` returns.
+COMPILED_MODULE = "_orig_mod"
+
+# The name of the hook that is running, by which `self.log` chooses its defaults.
+CURRENT_HOOK = "_current_fx_name"
+
+# Where `self.log` remembers the names of the metrics, which Lightning clears after each run.
+METRIC_NAMES = "_metric_attributes"
 
 # Where an evaluation loop collects what `self.log` is given, and counts the batches for the loggers' x axis.
 RESULTS, SEEN_BATCHES = "_results", "_seen_batches_per_dataloader"
@@ -70,6 +94,13 @@ def uncompiled(function: Any) -> Any:
     """The callable inside torch.compile's wrapper, or `function` itself if it is not one."""
     is_a_wrapper = getattr(function, "_torchdynamo_wrapper_id", None) == id(function)
     return function._torchdynamo_orig_callable if is_a_wrapper else function
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments to which an operator writes."""
+    schema = operator._schema
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
 def is_flattened(parameter: Tensor) -> bool:

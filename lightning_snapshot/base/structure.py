@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 type Path = tuple[Any, ...]
 
@@ -80,3 +80,12 @@ def replaced(node: Any, path: Path, value: Any) -> Any:
         return value
     items = children(node) or {}
     return rebuild(node, {**items, path[0]: replaced(items.get(path[0]), path[1:], value)})
+
+
+def reachable_tensors(node: Any, depth: int = 4) -> Iterator[Tensor]:
+    """Each tensor, also among the attributes of objects, to a `depth` of that many objects."""
+    for _, leaf in leaves(node):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif depth and hasattr(leaf, "__dict__") and not isinstance(leaf, nn.Module | type):
+            yield from reachable_tensors(vars(leaf), depth - 1)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from lightning_snapshot.base.copy_on_write import CopyOnWrite
+from lightning_snapshot.base.copy_on_write import Alias, CopyOnWrite, ParameterAlias
+
+_PLAIN = frozenset({Tensor, Parameter, Alias, ParameterAlias, CopyOnWrite})
 
 
 def is_fractional(value: object) -> bool:
@@ -18,7 +20,7 @@ def is_fractional(value: object) -> bool:
 
 def is_plain(value: Any) -> bool:
     """Whether `value` is a dense tensor of one of torch's own classes."""
-    return type(value) in (Tensor, Parameter, CopyOnWrite) and value.layout == torch.strided and not value.is_quantized
+    return type(value) in _PLAIN and value.layout == torch.strided and not value.is_quantized
 
 
 def can_be_written(tensor: Tensor) -> bool:
@@ -50,7 +52,7 @@ def same(live: Tensor, stored: Tensor) -> bool:
     """Whether `live` is what loading `stored` into it would give."""
     if live.shape != stored.shape:
         return False
-    return live.is_meta or torch.equal(live.to_dense(), stored.to(live).to_dense())
+    return live.is_meta or stored.is_meta or torch.equal(live.to_dense(), stored.to(live).to_dense())
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -7,6 +7,7 @@ from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.structure import tensors_in
 from lightning_snapshot.base.tensors import identity
 from lightning_snapshot.storage import files
+from lightning_snapshot.storage.ensemble_file import saved_in
 from lightning_snapshot.storage.formats import average_states
 from lightning_snapshot.storage.importers import holdings
 from lightning_snapshot.storage.snapshot import header_of
@@ -46,11 +47,14 @@ def _show(title: str, lines: Iterator[str]) -> None:
         print(line if line.isprintable() else ascii(line))  # Text from a file must not drive the terminal.
 
 
-def _summary(state: Mapping[str, Any]) -> str:
+def _size(state: Any) -> str:
     tensors = {identity(tensor): tensor for tensor in tensors_in(state).values()}.values()
     dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})
-    size = f"{len(tensors)} tensors, {sum(tensor.numel() for tensor in tensors):,} values"
-    return f"{size} ({listed(dtypes)}): {listed(state, 2)}"
+    return f"{len(tensors)} tensors, {sum(tensor.numel() for tensor in tensors):,} values ({listed(dtypes)})"
+
+
+def _summary(state: Mapping[str, Any]) -> str:
+    return f"{_size(state)}: {listed(state, 2)}"
 
 
 def _describe(contents: Mapping[str, Any], path: str) -> Iterator[str]:
@@ -61,6 +65,11 @@ def _describe(contents: Mapping[str, Any], path: str) -> Iterator[str]:
         "step": header.get("step", contents.get("global_step")),
     }
     yield ", ".join([found.kind, *(f"{name} {value}" for name, value in facts.items() if value is not None), "whole"])
+    if saved := saved_in(contents, path):
+        yield f"{len(saved.members)} members, together {_size(saved.members)}: {listed(saved.members[0], 2)}"
+        yield from (f"{name}: {value}" for name, value in saved.settings.items() if value not in (None, False, [""]))
+        yield from (f"{name}: not plain data, so `load` needs it" for name in saved.left_out)
+        return
     if "sigma_rels" in header:
         yield f"averages of sigma_rel {listed(header['sigma_rels'])}: {_summary(contents['averages'][0])}"
         return

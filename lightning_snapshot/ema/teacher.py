@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.replica import Replica
 from lightning_snapshot.ema.shadow import Shadow
+from lightning_snapshot.ema.tracking import TrackingReplica
 from lightning_snapshot.ema.weights import WeightSet
 
 
@@ -29,7 +29,7 @@ class Teacher:
         self._sets: tuple[WeightSet, ...] = ()
         self._sources: dict[str, Tensor] = {}
         self._placeholders: list[tuple[nn.Module, str]] = []
-        self._replica, self._progress = Replica(model, self._sources_in(shadow)), _progress(shadow)
+        self._replica, self._progress = TrackingReplica(model, self._sources_in(shadow)), _progress(shadow)
         on_assignment: Any = partial(_on_assignment, weakref.ref(self))
         weakref.finalize(self, register_module_module_registration_hook(on_assignment).remove)
 

@@ -1,58 +1,141 @@
-"""Ways to average. Each takes the members' values stacked on the first dimension, and their shares."""
+"""Ways to average. All but the median take the members' values one at a time, and keep none of them."""
 
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 type Shares = Sequence[float] | None  # They sum to 1. ``None`` means equal shares.
+type Values = Tensor | Sequence[Tensor]  # A tensor has the members on its first dimension.
 
 
-def _column(shares: Sequence[float], like: Tensor) -> Tensor:
-    return like.new_tensor(shares).view(-1, *[1] * (like.ndim - 1))
+class Running[T](Protocol):
+    """An average under way. Each share that is added is above 0, and together they are 1."""
+
+    def add(self, value: T, share: float) -> None: ...
+
+    def result(self) -> T: ...
 
 
-def mean(stacked: Tensor, shares: Shares = None) -> Tensor:
+def over[T](running: Running[T], values: Iterable[T], shares: Shares = None) -> T:
+    """The average of all `values`. One with no share is left out, as zero times a mask's -inf would be NaN."""
+    values = list(values)
+    for value, share in zip(values, [1 / len(values)] * len(values) if shares is None else shares, strict=True):
+        if share:
+            running.add(value, share)
+    return running.result()
+
+
+class Mean:
     """The mean.
 
-    >>> mean(torch.tensor([1.0, 5.0]), [0.75, 0.25])
+    >>> over(Mean(), torch.tensor([1.0, 5.0]), [0.75, 0.25])
     tensor(2.)
     """
-    if shares is None:
-        return stacked.mean(0)
-    if 0 in shares:  # Zero times a mask's -inf would be NaN.
-        used = [index for index, share in enumerate(shares) if share]
-        stacked, shares = stacked[used], [shares[index] for index in used]
-    return (stacked * _column(shares, stacked)).sum(0)
+
+    _total: Tensor
+    _is_empty = True
+
+    def add(self, value: Tensor, share: float) -> None:
+        if self._is_empty:
+            self._total, self._is_empty = value * share, False
+        else:
+            self._total.add_(value, alpha=share)
+
+    def result(self) -> Tensor:
+        return self._total
 
 
-def log_mean_exp(stacked: Tensor, shares: Shares = None) -> Tensor:
-    """The log of the mean probability, from log probabilities, without underflow."""
-    if shares is None:
-        terms = stacked.unbind()
-        return reduce(torch.logaddexp, terms) - math.log(len(terms))  # Twice as fast as `logsumexp`, small or large.
-    return reduce(torch.logaddexp, (stacked + _column(shares, stacked).log()).unbind())
+class LogMean:
+    """The log of the mean probability, from log probabilities, without underflow. It keeps the first that it gets."""
+
+    _total: Tensor
+    _unit = 0.0  # The first share. The sum is kept in units of it, so equal shares cost nothing.
+
+    def add(self, value: Tensor, share: float) -> None:
+        if not self._unit:
+            self._total, self._unit = value, share
+        else:
+            scaled = value if share == self._unit else value + math.log(share / self._unit)
+            self._total = torch.logaddexp(self._total, scaled)
+
+    def result(self) -> Tensor:
+        return self._total + math.log(self._unit)
 
 
-def softmax(stacked: Tensor, shares: Shares = None, class_dim: int = -1) -> Tensor:
-    """The log of the mean softmax. `class_dim` counts the dimensions of one member's logits.
+class Softmax(LogMean):
+    """The log of the mean softmax.
 
-    >>> softmax(torch.tensor([[[0.0, 0.0]], [[100.0, 0.0]]])).exp()
+    >>> over(Softmax(-1), torch.tensor([[[0.0, 0.0]], [[100.0, 0.0]]])).exp()
     tensor([[0.7500, 0.2500]])
     """
-    return log_mean_exp(stacked.log_softmax(class_dim + (class_dim >= 0)), shares)
+
+    def __init__(self, class_dim: int) -> None:
+        self._class_dim = class_dim
+
+    def add(self, value: Tensor, share: float) -> None:
+        super().add(value.log_softmax(self._class_dim), share)
 
 
-def sigmoid(stacked: Tensor, shares: Shares = None) -> Tensor:
+class Sigmoid:
     """The logit of the mean sigmoid.
 
-    >>> sigmoid(torch.tensor([0.0, 100.0])).sigmoid()
+    >>> over(Sigmoid(), torch.tensor([0.0, 100.0])).sigmoid()
     tensor(0.7500)
     """
-    return log_mean_exp(logsigmoid(stacked), shares) - log_mean_exp(logsigmoid(-stacked), shares)
+
+    def __init__(self) -> None:
+        self._yes, self._no = LogMean(), LogMean()
+
+    def add(self, value: Tensor, share: float) -> None:
+        self._yes.add(logsigmoid(value), share)
+        self._no.add(logsigmoid(-value), share)
+
+    def result(self) -> Tensor:
+        return self._yes.result() - self._no.result()
+
+
+class Gaussian:
+    """The mean and variance of a mixture: the mean variance plus the variance of the means, by Welford's method.
+
+    >>> gaussian(torch.tensor([0.0, 2.0]), torch.tensor([1.0, 3.0]))
+    (tensor(1.), tensor(3.))
+    """
+
+    _centre: Tensor
+    _variance: Tensor
+    _seen = 0.0
+
+    def add(self, value: tuple[Tensor, Tensor], share: float) -> None:
+        mean, variance = value
+        before, self._seen = self._seen, self._seen + share
+        if not before:
+            self._centre, self._variance = mean.clone(), variance * share
+        else:
+            distance = mean - self._centre
+            self._centre = self._centre + distance * (share / self._seen)
+            self._variance = self._variance + share * (variance + distance.square() * (before / self._seen))
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        return self._centre, self._variance
+
+
+def mean(values: Values, shares: Shares = None) -> Tensor:
+    """`Mean` over all members."""
+    return over(Mean(), values, shares)
+
+
+def log_mean_exp(values: Values, shares: Shares = None) -> Tensor:
+    """`LogMean` over all members."""
+    return over(LogMean(), values, shares)
+
+
+def gaussian(means: Values, variances: Values, shares: Shares = None) -> tuple[Tensor, Tensor]:
+    """`Gaussian` over all members."""
+    return over(Gaussian(), zip(means, variances, strict=True), shares)
 
 
 def median(stacked: Tensor, shares: Shares = None) -> Tensor:
@@ -69,16 +152,6 @@ def median(stacked: Tensor, shares: Shares = None) -> Tensor:
         low, high = ((below < half).sum(0, keepdim=True) for half in (0.5 - 1e-6, 0.5 + 1e-6))
         middle = (values.gather(0, low) + values.gather(0, high))[0] / 2
     return torch.where(values[-1].isnan(), values[-1], middle)
-
-
-def gaussian(means: Tensor, variances: Tensor, shares: Shares = None) -> tuple[Tensor, Tensor]:
-    """The mean and variance of a mixture: the mean variance plus the variance of the means.
-
-    >>> gaussian(torch.tensor([0.0, 2.0]), torch.tensor([1.0, 3.0]))
-    (tensor(1.), tensor(3.))
-    """
-    centre = mean(means, shares)
-    return centre, mean(variances, shares) + mean((means - centre).square(), shares)
 
 
 def class_dimension(shape: Sequence[int], class_dim: int | None) -> int:

@@ -12,12 +12,11 @@ from lightning_snapshot.base.tensors import same
 from lightning_snapshot.ensemble.places import Place, Places
 from lightning_snapshot.storage.sources import Source, load
 
-# Copying `store[name]` to `holder[key]` puts one tensor into the model.
-type Assignment = tuple[dict[str, Any], str, dict[str, Any], str]
+type Conversion = Callable[[Tensor], Tensor]
 
 
 class Bank(nn.Module):
-    """Values for some of a model's places.
+    """The parameters and buffers of one member, or those that all members have in common.
 
     Args:
         values: The tensors, which become the bank's own.
@@ -27,34 +26,25 @@ class Bank(nn.Module):
     def __init__(self, values: dict[Place, Tensor], home: torch.device | None = None) -> None:
         super().__init__()
         self.places, self.home = list(values), home
-        for place, value in values.items():
+        self._keys = list(map(_key, values))
+        for key, (place, value) in zip(self._keys, values.items(), strict=True):
             if place.is_buffer:
-                self.register_buffer(_key(place), value.to(home), persistent=bool(place.keys) or place.tensor is None)
+                self.register_buffer(key, value.to(home), persistent=bool(place.keys))
             else:
-                self.register_parameter(_key(place), nn.Parameter(value.to(home), requires_grad=False))
+                private.own_parameters(self)[key] = nn.Parameter(value.to(home), requires_grad=False)
 
-    def assignments(self) -> list[Assignment]:
-        """How to put these tensors into the model."""
-        return [
-            (holder, key, (private.own_buffers if place.is_buffer else private.own_parameters)(self), _key(place))
-            for place in self.places
-            for holder, key in place.holders()
-        ]
+    def values(self) -> dict[Place, Tensor]:
+        """The tensors that it holds now."""
+        tensors = private.own_parameters(self) | private.own_buffers(self)
+        return {place: tensors[key] for place, key in zip(self.places, self._keys, strict=True)}
 
-    def attribute_assignments(self) -> list[Assignment]:
-        """How to make the parameters plain attributes of their modules as well, which are quicker to look up."""
-        return [
-            (vars(module), key, private.own_parameters(self), _key(place))
-            for place in self.places
-            for module, key in place.slots
-            if not place.is_buffer
-        ]
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
+        return super()._apply(staying_on(self.home, fn), recurse)  # type: ignore[no-untyped-call]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def only_the_dtype(tensor: Tensor) -> Tensor:
-            return tensor.to(fn(tensor.new_empty(0)).dtype)
 
-        return super()._apply(only_the_dtype if self.home else fn, recurse)  # type: ignore[no-untyped-call]
+def staying_on(home: torch.device | None, convert: Conversion) -> Conversion:
+    """`convert`, or only what it does to the dtype if there is a `home`."""
+    return convert if home is None else lambda tensor: tensor.to(home, convert(tensor.new_empty(0)).dtype)
 
 
 def _key(place: Place) -> str:

@@ -1,6 +1,8 @@
 """The ensemble as a plain `nn.Module`."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -8,61 +10,48 @@ import torch
 from torch import Tensor, nn
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.arguments import invalid, shares
+from lightning_snapshot.base.arguments import invalid
+from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.names import clean, listed
-from lightning_snapshot.base.tensors import is_fractional, is_tracing
-from lightning_snapshot.base.undo import Undo, until_undone
-from lightning_snapshot.ensemble.banks import Bank, read_members
-from lightning_snapshot.ensemble.early_exit import run_until_sure
+from lightning_snapshot.base.replica import Layers
+from lightning_snapshot.base.tensors import identity, is_fractional, is_recording_python, is_tracing
+from lightning_snapshot.ensemble.banks import Bank, Conversion, read_members, staying_on
+from lightning_snapshot.ensemble.calls import Calls, applier_of
+from lightning_snapshot.ensemble.carried import as_means
 from lightning_snapshot.ensemble.inputs import Inputs
-from lightning_snapshot.ensemble.members import Members
-from lightning_snapshot.ensemble.outputs import Merger
-from lightning_snapshot.ensemble.places import Places
+from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.member import Member, template_of
+from lightning_snapshot.ensemble.merging import Merger
+from lightning_snapshot.ensemble.places import Place, Places, modules_but_metrics
+from lightning_snapshot.ensemble.runner import Kind, Runner
+from lightning_snapshot.ensemble.skeleton import Skeleton
+from lightning_snapshot.ensemble.team import Team
 from lightning_snapshot.storage.sources import Source
 
 type Target = str | nn.Module
 
-
-type Override = tuple[object, str, Any]
-
-
-def override(attributes: Sequence[Override]) -> Undo:
-    """Give each object this instance attribute, and return the undoing."""
-    is_compiling = torch.compiler.is_compiling()  # It cannot replay a deletion.
-    before = [(owner, name, is_compiling or name in vars(owner), getattr(owner, name)) for owner, name, _ in attributes]
-    for owner, name, value in attributes:
-        object.__setattr__(owner, name, value)
-
-    def undo() -> None:
-        for owner, name, stays, value in before:
-            if stays:
-                object.__setattr__(owner, name, value)
-            else:
-                object.__delattr__(owner, name)
-
-    return undo
+_PLACEHOLDER_FORWARDS = ("_forward_unimplemented", "LightningModule.forward")
+_EXTRA = "extra"  # The key of the members' extra state in the state dict.
 
 
-def find_targets(model: nn.Module, target: Target | Sequence[Target] | None) -> list[nn.Module]:
-    """The submodules that `target` names."""
+def find_targets(model: nn.Module, target: Target | Sequence[Target] | None) -> dict[str, nn.Module]:
+    """The submodules that `target` names, by their names."""
     named: dict[str, nn.Module] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         named.setdefault(clean(name), module)
+    names = {id(module): clean(name) for name, module in modules_but_metrics(model).items()}
     wanted = [target] if target is None or isinstance(target, str | nn.Module) else list(target)
     found = [named.get(clean(item or "")) if not isinstance(item, nn.Module) else item for item in wanted]
-    known = set(model.modules())
-    if not found or not all(module in known for module in found):
+    if not found or not all(id(module) in names for module in found):
         raise invalid("target", target, f"one or more of the model's submodules ({listed(list(named)[1:], 12)})")
-    return [module for module in dict.fromkeys(found) if module is not None]
+    return {names[id(module)]: module for module in found if module is not None}
 
 
-class Ensemble(nn.Module):
-    """Holds the members' tensors, and averages a borrowed model's outputs over them.
+class Ensemble(nn.Module, NotCopied):
+    """Holds the members' tensors, and averages the outputs of replicas that read them.
 
-    The model is not a child: `.to` and the Trainer's precision would change the user's own weights.
-
-    Attributes:
-        observer: Called with the members' outputs of each averaged call.
+    Neither the model nor the replicas are its children: `.to` and the Trainer's precision must leave the user's own
+    weights alone, and must convert a tensor that members share only once.
     """
 
     def __init__(
@@ -71,125 +60,214 @@ class Ensemble(nn.Module):
         sources: Sequence[Source],
         merger: Merger,
         *,
-        targets: list[nn.Module],
+        targets: dict[str, nn.Module],
         devices: Sequence[torch.device],
         offload: bool,
         early_exit: float | None,
         guarding: bool,
     ) -> None:
         super().__init__()
-        places = Places(model)
-        spread = [devices[index % len(devices)] if devices else None for index in range(len(sources))]
-        homes = [torch.device("cpu")] * len(sources) if offload else spread
-        shared, own, extras = read_members(places, sources, homes)
-        like = next(
-            (place.converted(value) for place, value in (*shared.items(), *own[0].items()) if is_fractional(value)),
-            torch.empty(0),
-        )
-        if offload:
-            shared = {place: place.converted(value) for place, value in shared.items()}
-        self.shared = nn.ModuleList(Bank(shared, home) for home in dict.fromkeys(spread))
-        self.own = nn.ModuleList(map(Bank, own, homes, strict=True))
-        self.merger, self._offload, self._early_exit, self._guarding = merger, offload, early_exit, guarding
-        self.observer: Callable[[list[Any]], None] | None = None
-        self._borrowed, self.targets = (model,), targets
-        self._extra = {module: [extra[key] for extra in extras] for key, module in places.extra.items()}
-        dtype = vars(model).get(private.DTYPE, like.dtype)
-        self._kind: dict[str, Any] = {private.DEVICE: like.device, private.DTYPE: dtype}
-        # A module made for a sampler may have no `forward`. Calling the ensemble then calls its target.
-        has_forward = "forward" in vars(model) or type(model).forward.__qualname__ not in _PLACEHOLDER_FORWARDS
-        self._entry = (model if has_forward or len(targets) > 1 else targets[0],)
-        self._is_whole = targets == [*self._entry]
-        self._connect()
+        if applier_of(model) is not None:
+            raise RuntimeError("The model stands for an ensemble now. Build another outside `applied()`.")
+        with torch.inference_mode(False):  # Autograd refuses tensors that were made in inference mode.
+            template = template_of(model)
+            places = Places(model, template)
+            self._homes = [devices[index % len(devices)] if devices else None for index in range(len(sources))]
+            stores = [torch.device("cpu")] * len(sources) if offload else self._homes
+            shared, own, self._extras = read_members(places, sources, stores)
+            if offload:
+                shared = {place: places.converted(place, value) for place, value in shared.items()}
+            self.shared = nn.ModuleList(Bank(shared, home) for home in dict.fromkeys(self._homes))
+            self.own = nn.ModuleList(map(Bank, own, stores, strict=True))
+            tensors = (item for item in (*shared.items(), *own[0].items()) if is_fractional(item[1]))
+            like = next((places.converted(place, value.new_empty(0)) for place, value in tensors), torch.empty(0))
+        self.merger, self.targets, self._model, self._extra_layers = merger, targets, (model,), places.extra
+        self._offload, self._early_exit, self._guarding = offload, early_exit, guarding
+        self._build(template, (like.device, vars(model).get(private.DTYPE, like.dtype)))
+        self.register_state_dict_post_hook(_add_extra_state)
+        self.register_load_state_dict_pre_hook(_take_extra_state)
+        self.register_load_state_dict_post_hook(_reload_members)
         self.eval()
 
     @property
     def model(self) -> nn.Module:
-        """The borrowed model."""
-        return self._borrowed[0]
+        """The user's model."""
+        return self._model[0]
 
     @property
-    def kind(self) -> tuple[torch.device, torch.dtype]:
+    def kind(self) -> Kind:
         """The device that the members run on, and their dtype."""
-        return self._kind[private.DEVICE], self._kind[private.DTYPE]
+        return self._runner.kind
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's output, with that of its targets averaged over the members."""
-        if self._is_whole:
-            return self._averaged(self._entry[0], args, kwargs)
-        with until_undone(self.apply_to_model()):
-            return self._entry[0](*args, **kwargs)
+        inputs, runner, with_a_front = Inputs(args, kwargs), self._runner, self._with_a_front
+        if not is_tracing():
+            return runner.direct(partial(self._output, inputs, self.calls), with_a_front=with_a_front)
+        if is_recording_python():
+            self._refuse_to_export_features()
+            return runner.exported(partial(self._output, inputs), self._sources(), with_a_front=with_a_front)
+        if runner.prepare_to_be_traced(with_a_front):
+            return self._output(inputs, self.calls, runner.traced_front())
+        return torch.compiler.disable(runner.direct)(
+            partial(self._output, inputs, self.calls), with_a_front=with_a_front
+        )
 
-    def each_output(self, *args: Any, **kwargs: Any) -> list[Any]:
-        """Each member's output from the whole model."""
-        return self._members.run(self._entry[0], Inputs(args, kwargs), self._order)
+    def stacked(self, *args: Any, **kwargs: Any) -> Any:
+        """The members' outputs from the whole model."""
+        action = partial(self.calls.stacked, self._entry, Inputs(args, kwargs))
+        return self._runner.direct(lambda _: action(), with_a_front=False)
 
-    def apply_to_model(self, also: Sequence[Override] = (), *, afresh: bool = True) -> Undo:
-        """Make the model's targets give the average, and return the undoing.
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The result of the model's `generate`, or that of its one part that has one."""
+        layers = self._layout.layers
+        for candidates in ([id(self.model)], self.calls.targets, self._outermost_generators()):
+            if len(keys := [key for key in candidates if callable(getattr(layers[key], "generate", None))]) == 1:
+                generate = partial(_call_generate, keys[0], Inputs(args, kwargs))
+                return self._runner.direct(generate, with_a_front=True)
+        raise TypeError(
+            f"{type(self.model).__name__} has no `generate`. Set `target` to the one Hugging Face model inside it, or "
+            "call its own sampling method inside `with ensemble.applied():`."
+        )
 
-        Args:
-            also: Further attributes to override meanwhile.
-            afresh: Whether the members forget what they have written on the modules.
-        """
-        take_back = self._members.stand_in(guarding=self._guarding, afresh=afresh)
-        overrides = list(also)
-        for target in self.targets:
-            forward: Any = partial(self._redirected, target, target.forward)
-            if not torch.compiler.is_compiling():
-                forward.__wrapped__ = target.forward  # Hugging Face's `generate` reads the signature.
-            call = partial(self._redirected, target, private.call_with_hooks(target))
-            overrides += [(target, "forward", forward), (target, private.CALL_OVERRIDE, call)]
-        restore = override(overrides)
+    def applied(self, convert: Callable[[Conversion], object]) -> AbstractContextManager[None]:
+        """A block in which the model behaves as the ensemble. `convert` is called in place of a conversion of it."""
+        return self._runner.applied(convert)
 
-        def undo() -> None:
-            restore()
-            take_back()
+    def members(self) -> tuple[nn.Module, ...]:
+        """The replicas, which the user may then change."""
+        if not self._runner.is_applied:
+            self._runner.catch_up()
+        self._team.is_supervised = False
+        for member in self._team.members:
+            member.prepare()
+        return tuple(member.module for member in self._team.members)
 
-        return undo
+    def member_states(self) -> list[dict[str, Any]]:
+        """Each member's snapshot. A tensor that they share is one object."""
+        self._refuse_edits()
+        first = self.shared[0].values()  # type: ignore[operator]
+        return [
+            {key: tensor for place, tensor in (first | bank.values()).items() for key in place.keys} | extra  # type: ignore[operator]
+            for bank, extra in zip(self.own, self._extras, strict=True)
+        ]
 
     def restore_submodules(self) -> None:
         """Undo the model's replacing of submodules whose weights the members bring."""
-        self._members.skeleton.restore()
+        self._skeleton.restore()
 
-    def _redirected(self, target: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return own(*args, **kwargs) if self._members.loan.in_member else self._averaged(target, args, kwargs)
+    def _output(self, inputs: Inputs, calls: Calls, front: Layers) -> Any:
+        if not self._with_a_front:
+            return calls.averaged(self._entry, inputs)
+        call = partial(front[self._entry], *inputs.args, **inputs.kwargs)
+        if is_tracing():
+            return call()
+        first = calls.audit(None, inputs)
+        output = first.audit.run(None, call) if first else call()
+        if first:
+            calls.team.mark_audited(first)
+        return as_means(output, keeping_state=True)
 
-    def _averaged(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        members, inputs = self._members, Inputs(args, kwargs)
-        if self._early_exit:
-            return run_until_sure(
-                lambda member, subset: members.run(module, subset, [member])[0],
-                inputs,
-                shares(self.merger.shares, len(members)),
-                self._early_exit,
-                self.merger.temperature,
+    def _refuse_to_export_features(self) -> None:
+        if len(self.targets) > 1 and (self.calls.passes_features or not self._team.audited):
+            raise RuntimeError(
+                "An export cannot keep each member's features on their way from one target to the next. Set `target` "
+                "to their common parent. If no features pass between them, call the ensemble once before exporting."
             )
-        outputs = members.run(module, inputs, self._order)
-        if self.observer:
-            self.observer(outputs)
-        merged = self.merger(outputs, args, kwargs)
-        if not isinstance(merged, Tensor) and not is_tracing():
-            members.inputs.remember(outputs, merged)
-        return merged
 
-    def _connect(self) -> None:
-        shared, own = ([bank for bank in banks if isinstance(bank, Bank)] for banks in (self.shared, self.own))
-        self._members = Members(self.model, shared, own, self._extra, self._kind, offload=self._offload)
-        self._order = list(range(len(own)))
+    def _outermost_generators(self) -> list[int]:
+        names = {name: key for key, name in self._layout.names.items() if hasattr(self._layout.layers[key], "generate")}
+        return [key for name, key in names.items() if not any(name.startswith(f"{other}.") for other in names)]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        like = fn(torch.empty(0, device=self.kind[0], dtype=self.kind[1]))
-        self._kind.update({private.DEVICE: like.device, private.DTYPE: like.dtype})
+    def _sources(self) -> list[dict[Place, Tensor]]:
+        shared = {bank.home: bank.values() for bank in self.shared}  # type: ignore[operator]
+        return [shared[home] | bank.values() for home, bank in zip(self._homes, self.own, strict=True)]  # type: ignore[operator]
+
+    @torch.inference_mode(False)
+    def _build(self, template: Layers, kind: Kind) -> None:
+        model, targets = self.model, list(map(id, self.targets.values()))
+        self._layout = Layout(model, frozenset(self.own[0].places), self._extra_layers)  # type: ignore[arg-type]
+        self._skeleton = Skeleton(model, modules_but_metrics(model))
+        members = list(map(partial(Member.built, self._layout, template), self._sources(), self._extras, strict=True))
+        self._team = Team(self._layout, members, self._homes)
+        self.calls = Calls(self._layout, self._team, self.merger, targets, self._early_exit)
+        self._runner = Runner(self._layout, self.calls, self._skeleton, kind, guarding=self._guarding)
+        self._place_members(lambda tensor: tensor)
+        # A module made for a sampler may have no `forward`. Calling the ensemble then calls its target.
+        has_forward = "forward" in vars(model) or type(model).forward.__qualname__ not in _PLACEHOLDER_FORWARDS
+        self._entry = id(model) if has_forward or len(targets) > 1 else targets[0]
+        self._with_a_front = targets != [self._entry]
+        # torch.export takes the names of the arguments from here.
+        forward: Any = partial(type(self).forward, self)
+        forward.__signature__ = inspect.signature(self._layout.layers[self._entry].forward)
+        vars(self)["forward"] = forward
+
+    def _place_members(self, convert: Conversion) -> None:
+        device, dtype = self.kind
+        self._team.visited = device if self._offload else None
+        for member, home in zip(self._team.members, self._homes, strict=True):
+            member.convert_the_rest(staying_on(home, convert), home or device, dtype)
+
+    def _refuse_edits(self) -> None:
+        team = self._team
+        if not self._runner.is_applied and (team.damage or not team.is_supervised):
+            team.keep_changes()
+            if names := [place.name for member in team.members for place in member.edited()]:
+                raise RuntimeError(
+                    f"A member's {listed(dict.fromkeys(names))} has been changed, and the ensemble would store the "
+                    "snapshot's. Store `SnapshotEnsembleModule(model, [m.state_dict() for m in ensemble.members])`."
+                )
+
+    @torch.inference_mode(False)
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
+        def memory() -> list[Any]:
+            return [identity(tensor) for tensor in (*self.parameters(), *self.buffers())]
+
+        like, before = fn(torch.empty(0, device=self.kind[0], dtype=self.kind[1])), memory()
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._members.renew_guards()
+        if (like.device, like.dtype) != self.kind or memory() != before:
+            with self._runner.changing():
+                self._runner.kind = like.device, like.dtype
+                for member, sources, bank in zip(self._team.members, self._sources(), self.own, strict=True):
+                    member.read(sources, {}, staying_on(bank.home, fn))  # type: ignore[arg-type]
+                self._place_members(fn)
         return self
 
+    @torch.inference_mode(False)
+    def _reload(self) -> None:
+        self._team.damage = None
+        with self._runner.changing():
+            for member, sources, extra in zip(self._team.members, self._sources(), self._extras, strict=True):
+                member.read(sources, extra, None)
+            self._place_members(lambda tensor: tensor)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_members"}
+        self._refuse_edits()
+        self._skeleton.check()
+        rebuilt = ("_layout", "_skeleton", "_team", "calls", "_runner", "_entry", "forward")
+        return {name: value for name, value in vars(self).items() if name not in rebuilt} | {"kind": self.kind}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        kind = state.pop("kind")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._connect()
+        self._build(template_of(self.model), kind)
 
 
-_PLACEHOLDER_FORWARDS = ("_forward_unimplemented", "LightningModule.forward")
+def _call_generate(key: int, inputs: Inputs, front: Layers) -> Any:
+    return front[key].generate(*inputs.args, **inputs.kwargs)  # type: ignore[operator]
+
+
+def _add_extra_state(ensemble: Any, state: dict[str, Any], prefix: str, _: object) -> None:
+    ensemble._refuse_edits()
+    if ensemble._extra_layers:
+        state[prefix + _EXTRA] = ensemble._extras
+
+
+def _take_extra_state(ensemble: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+    extras = state.pop(prefix + _EXTRA, ensemble._extras)
+    if len(extras) == len(ensemble._extras):  # Otherwise torch reports the members that do not fit.
+        ensemble._extras = extras
+
+
+def _reload_members(ensemble: Any, _: object) -> None:
+    ensemble._reload()

@@ -2,33 +2,22 @@
 
 import copy
 import enum
-import inspect
-import re
-import weakref
-from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_snapshot.base.structure import leaves, map_leaves, tensors_in
-from lightning_snapshot.base.tensors import identity, is_fractional, is_tracing, same
+from lightning_snapshot.base.structure import map_leaves
+from lightning_snapshot.base.tensors import is_tracing
+from lightning_snapshot.ensemble import caches
+from lightning_snapshot.ensemble.carried import Mixed, as_mean
+from lightning_snapshot.ensemble.per_member import MEMBER, members_of, own_value, stands_for_all
 
-_SAFE_TO_SHARE = (
-    type(None),
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    slice,
-    enum.Enum,
-    torch.dtype,
-    torch.device,
-    torch.Generator,
-)
-_CACHE_NAME = re.compile("cache|past|kv|mem", re.IGNORECASE)
+_PLAIN = (type(None), int, float, complex, str, bytes, slice, enum.Enum, torch.dtype, torch.device, torch.Generator)
+_CODE = (nn.Module, type, FunctionType, MethodType, BuiltinFunctionType, partial)
 
 
 class Inputs(NamedTuple):
@@ -38,77 +27,52 @@ class Inputs(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class _Carried(NamedTuple):
-    storage: weakref.ref[torch.UntypedStorage]
-    key: Hashable
-    average: Tensor
-    members: list[Tensor]
+def copy_for(
+    inputs: Inputs, member: int, count: int, device: torch.device | None, rebind: Callable[[Any], Any]
+) -> Inputs:
+    """Inputs that a member may change freely. Arguments that were one object still are.
+
+    Args:
+        inputs: The caller's.
+        member: The member's position.
+        count: How many members there are.
+        device: Where the tensors must be, if not where they are.
+        rebind: Makes a module or a function refer to the member's layers.
+    """
+    copies: list[tuple[Any, Any]] = []
+
+    def copied(leaf: Any) -> Any:
+        if type(leaf) is not Tensor and isinstance(leaf, _PLAIN):
+            return leaf
+        for original, result in copies:
+            if original is leaf:
+                return result
+        copies.append((leaf, new(leaf)))
+        return copies[-1][1]
+
+    def new(leaf: Any) -> Any:
+        if type(leaf) is not Tensor:
+            if caches.is_a_cache(leaf):
+                if count == 1:
+                    return leaf
+                caches.divide(leaf, count)
+            if stands_for_all(leaf):
+                own = members_of(leaf)[member]
+                return own.to(device) if device and isinstance(own, Tensor) else own
+            if isinstance(leaf, _CODE):
+                return leaf if is_tracing() else rebind(leaf)
+            if not isinstance(leaf, Tensor):
+                return copy.deepcopy(leaf, {MEMBER: member})  # type: ignore[dict-item]
+            leaf = as_mean(leaf) if isinstance(leaf, Mixed) else leaf
+        return leaf.clone() if device is None else leaf.to(device, copy=True)
+
+    args = tuple([copied(arg) if type(arg) is Tensor else map_leaves(copied, arg) for arg in inputs.args])
+    return Inputs(args, {name: map_leaves(copied, value) for name, value in inputs.kwargs.items()})
 
 
-class InputCopier:
-    """Copies inputs for each member. A recurrent state that is passed back becomes each member's own again."""
-
-    def __init__(self) -> None:
-        self._carried: deque[_Carried] = deque(maxlen=64)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return InputCopier, ()
-
-    def copy_for(self, member: int, inputs: Inputs, device: torch.device | None) -> Inputs:
-        """Inputs that `member` may change freely. Arguments that were one object still are."""
-        copies: list[tuple[Any, Any]] = []
-
-        def copied(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                for original, result in copies:
-                    if original is leaf:
-                        return result
-                own = self._own_state(member, leaf) if not is_tracing() and self._carried else leaf
-                copies.append((leaf, own.clone() if device is None else own.to(device, copy=True)))
-                return copies[-1][1]
-            return leaf if isinstance(leaf, _SAFE_TO_SHARE) or callable(leaf) else copy.deepcopy(leaf)
-
-        return Inputs(map_leaves(copied, inputs.args), map_leaves(copied, inputs.kwargs))
-
-    def remember(self, outputs: Sequence[Any], merged: Any) -> None:
-        """Keep the members' values of every output but the first, for as long as the caller keeps their average."""
-        alive = [carried for carried in self._carried if carried.storage() is not None]
-        self._carried.clear()
-        self._carried.extend(alive)
-        members = [tensors_in(output) for output in outputs]
-        for path, average in list(tensors_in(merged).items())[1:]:
-            if is_fractional(average) and path in members[0] and members[0][path].shape == average.shape:
-                storage, own = weakref.ref(average.untyped_storage()), [member[path].detach() for member in members]
-                self._carried.append(_Carried(storage, identity(average), average.detach().clone(), own))
-
-    def _own_state(self, member: int, tensor: Tensor) -> Tensor:
-        key = identity(tensor)
-        for carried in self._carried:
-            if carried.key == key and carried.storage() is not None and same(tensor, carried.average):
-                return carried.members[member]
-        return tensor
-
-
-def _reachable_tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
-    for _, leaf in leaves(value):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif depth and hasattr(leaf, "__dict__") and not callable(leaf):
-            yield from _reachable_tensors(vars(leaf), depth - 1)
-
-
-def refuse_caches(module: nn.Module, given: Inputs, used: Inputs) -> None:
-    """Raise if a member wrote to its copy of a cache. The caller's own would stay empty, and be misread."""
+def refuse_lost_writes(module: nn.Module, member: int, given: Inputs, used: Inputs) -> None:
+    """Raise if a member has filled its copy of an argument that is a cache."""
     arguments = zip((*enumerate(given.args), *given.kwargs.items()), (*used.args, *used.kwargs.values()), strict=True)
     for (name, original), after in arguments:
-        if isinstance(original, Tensor) or after is original:
-            continue
-        before, now = list(_reachable_tensors(original)), list(_reachable_tensors(after))
-        if isinstance(name, int):
-            name = [*inspect.signature(module.forward).parameters, *["*args"] * len(given.args)][name]
-        is_cache = not before or _CACHE_NAME.search(f"{name} {type(original).__name__}")
-        if is_cache and (len(before) != len(now) or not all(map(same, now, before, strict=True))):
-            raise RuntimeError(
-                f"`forward` writes to its argument `{name}`, a cache that members can neither share nor hand back. "
-                "Call it without one: for Hugging Face models, `generate(..., use_cache=False)`."
-            )
+        if not (after is original or isinstance(original, Tensor) or stands_for_all(original)):
+            caches.refuse_lost_writes(module, name, own_value(original, member), after)

@@ -1,25 +1,30 @@
 """`SnapshotEnsembleModule`: the ensemble as a LightningModule that runs the user's own steps."""
 
 from abc import ABCMeta
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial, update_wrapper, wraps
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import lightning.pytorch as pl
 import pytorch_lightning
 import torch
 from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_snapshot.base import arguments, private
-from lightning_snapshot.base.undo import until_undone
-from lightning_snapshot.ensemble.core import Ensemble, Target, find_targets, override
-from lightning_snapshot.ensemble.outputs import Average, Merger, stack
+from lightning_snapshot.base.copier import NotCopied
+from lightning_snapshot.base.names import listed
+from lightning_snapshot.ensemble.banks import Conversion
+from lightning_snapshot.ensemble.carried import as_means
+from lightning_snapshot.ensemble.core import Ensemble, Target, find_targets
+from lightning_snapshot.ensemble.merging import Average, Merger
+from lightning_snapshot.ensemble.run import Run
 from lightning_snapshot.ensemble.uncertainty import TASKS, Task, uncertainty
+from lightning_snapshot.storage import ensemble_file
+from lightning_snapshot.storage.files import PathLike
 from lightning_snapshot.storage.formats import FORMAT, check_format
-from lightning_snapshot.storage.sources import Sources, resolve
+from lightning_snapshot.storage.sources import Loaded, Sources, resolve
 from lightning_snapshot.training.strategies import check_strategy, is_sharded
 
 if TYPE_CHECKING:
@@ -38,13 +43,14 @@ _STAGE_HOOKS = [
         for part in ("", "_epoch", "_batch")
         for edge in ("start", "end")
     ),
+    *("on_validation_model_train", "on_test_model_train"),
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
 ]
 # These may build or inspect the model, so they see it as it is.
-_SETUP_HOOKS = ["prepare_data", "setup", "teardown", "val_dataloader", "test_dataloader", "predict_dataloader"]
+_DATA_HOOKS = ["prepare_data", "val_dataloader", "test_dataloader", "predict_dataloader"]
 
 
-class _EnsembleModule(_Base):
+class _EnsembleModule(_Base, NotCopied):
     """All of `SnapshotEnsembleModule` but the choice of namespace."""
 
     def __init__(
@@ -67,6 +73,7 @@ class _EnsembleModule(_Base):
         super().__init__()
         if not isinstance(model, nn.Module):
             raise arguments.invalid("model", model, "an instance of a LightningModule or nn.Module")
+        model = private.own_children(model).get(private.COMPILED_MODULE, model)
         if devices is not None and (
             isinstance(devices, str) or not isinstance(devices, Sequence) or not devices or offload
         ):
@@ -85,17 +92,26 @@ class _EnsembleModule(_Base):
         if is_sharded(model):
             raise ValueError("FSDP would run its own weights in place of the members'. Pass a new, unsharded `model`.")
         sources = resolve(snapshots, last)
+        homes = [arguments.device("devices", device) for device in devices or ()]
         self.ensemble = Ensemble(
             model,
             sources,
-            Merger(average, None if weights is None else arguments.shares(weights, len(sources)), class_dim, loss_fn),
+            Merger(average, arguments.shares(weights, len(sources)), class_dim, loss_fn),
             targets=find_targets(model, target),
-            devices=[arguments.device("devices", device) for device in devices or ()],
+            devices=homes,
             offload=arguments.flag("offload", offload),
             early_exit=None if early_exit is None else arguments.number("early_exit", early_exit, "(0, 1)"),
             guarding=arguments.choice("outside_target", outside_target, ("error", "newest")) == "error",
         )
-        vars(self).update(zip((private.DEVICE, private.DTYPE), self.ensemble.kind, strict=True))
+        self._settings = {
+            "devices": list(map(str, homes)) or None,
+            "offload": offload,
+            "early_exit": early_exit,
+            "outside_target": outside_target,
+            "predict_uncertainty": predict_uncertainty,
+        }
+        self._note_kind()
+        self.register_load_state_dict_pre_hook(_drop_metrics)
         self.prepare_data_per_node = getattr(model, "prepare_data_per_node", True)
         self._relay_hooks()
         self.eval()
@@ -104,6 +120,11 @@ class _EnsembleModule(_Base):
     def n_members(self) -> int:
         """How many snapshots are in use."""
         return len(self.ensemble.own)
+
+    @property
+    def members(self) -> tuple[nn.Module, ...]:
+        """The members, oldest first, as modules of the model's class in evaluation mode."""
+        return self.ensemble.members()
 
     @property
     def temperature(self) -> float:
@@ -124,81 +145,173 @@ class _EnsembleModule(_Base):
 
     def member_outputs(self, *args: Any, **kwargs: Any) -> Any:
         """The model's output with each tensor stacked over the members on a new first dimension, oldest first."""
-        return stack(self.ensemble.each_output(*args, **kwargs))
+        return self.ensemble.stacked(*args, **kwargs)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """A Hugging Face model's `generate`, on the members' mean distribution of the next token."""
+        return self.ensemble.generate(*args, **kwargs)
+
+    def applied(self) -> AbstractContextManager[None]:
         """A block in which the model itself behaves as the ensemble, for its own `sample` or `generate`."""
-        with until_undone(self.ensemble.apply_to_model()):
-            yield
+        return self.ensemble.applied(self._convert)
 
     def to_module(self) -> nn.Module:
         """A plain module with the same outputs, for `torch.export` and ONNX. It shares this one's tensors."""
         return self.ensemble
 
+    def save(self, path: PathLike) -> None:
+        """Write one file with the members, their weights, the temperature and each setting that is plain data."""
+        merger = self.ensemble.merger
+        settings = {
+            "average": merger.average,
+            "class_dim": merger.class_dim,
+            "weights": None if merger.is_even() else list(merger.shares),
+            "target": list(self.ensemble.targets),
+            "loss_fn": merger.loss_fn,
+            "temperature": merger.temperature,
+        }
+        ensemble_file.write(path, self.ensemble.member_states(), settings | self._settings)
+
+    @classmethod
+    def load(cls, path: PathLike, model: nn.Module, **overrides: Any) -> Self:
+        """The ensemble that `save` wrote.
+
+        Args:
+            path: The file.
+            model: Supplies the code.
+            overrides: Arguments of the class, or `temperature`, in place of the saved ones. Functions are not saved,
+                and must be given again.
+        """
+        saved = ensemble_file.read(path)
+        if missing := [name for name in saved.left_out if name not in overrides]:
+            raise ValueError(
+                f"{path} cannot hold the ensemble's {listed(missing)}, as a function is not plain data. Pass it again: "
+                f"`load(path, model, {missing[0]}=...)`."
+            )
+        settings = saved.settings | overrides
+        if (last := arguments.optional_count("last", overrides.get("last"))) and "weights" not in overrides:
+            settings["weights"] = settings["weights"] and settings["weights"][-last:]
+        temperature = settings.pop("temperature")
+        ensemble = cls(model, [Loaded(str(path), state, {}, {}) for state in saved.members], **settings)
+        ensemble.temperature = temperature
+        return ensemble
+
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([FORMAT, self.temperature], dtype=torch.float64)
+        return torch.tensor([FORMAT, self.temperature, *self.ensemble.merger.shares], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        check_format({"format": int(state[0])}, "The ensemble's state dict")
-        self.temperature = float(state[1])
+        number, temperature, *shares = state.tolist()
+        check_format({"format": int(number)}, "The ensemble's state dict")
+        self.temperature = temperature
+        if len(shares) == self.n_members:  # 0.1.0 stored none, and torch reports members that do not fit.
+            self.ensemble.merger.shares = shares
+
+    def configure_callbacks(self) -> Any:
+        return self._run.hand_over(self._call("configure_callbacks")) if self._has_hooks else []
 
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer.strategy, "SnapshotEnsembleModule", sharding=False)
-        self._starting = True
-        if "setup" in self._relayed:
-            self._relay("setup", stage)
+        if self._has_hooks:
+            self._run.call(partial(self.ensemble.model.setup, stage))
             self.ensemble.restore_submodules()  # Some modules build their layers anew for every stage.
-        # As children, the metrics follow the Trainer's device, and `self.log` can find them.
-        self.metrics = nn.ModuleList(m for m in self.ensemble.model.modules() if isinstance(m, Metric))
+
+    def teardown(self, stage: str) -> None:
+        if self._has_hooks:
+            self._call("teardown", stage)
+            self._run.end()
+
+    def on_validation_model_eval(self) -> None:
+        self._start("on_validation_model_eval")
+
+    def on_test_model_eval(self) -> None:
+        self._start("on_test_model_eval")
+
+    def on_predict_model_eval(self) -> None:
+        self._start("on_predict_model_eval")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        return self._with_uncertainty(partial(self, batch))
+        return self._predicted(partial(self, batch))
+
+    @property
+    def _run(self) -> Run:
+        """The Trainer's run, which the first hook begins."""
+        if self._current_run is None:
+            self._current_run = Run(self, self.ensemble.model, partial(setattr, self, "_current_run", None))
+        return self._current_run
+
+    def _start(self, name: str) -> None:
+        self.eval()
+        if self._has_hooks:
+            self._run.apply(self.applied)
+            if self._overrides(name):
+                self._run.switch_to_evaluation(partial(self._call, name))
 
     def _relay_hooks(self) -> None:
         """Take on the hooks that the model overrides. Lightning reads their signatures to choose their arguments."""
-        model = self.ensemble.model
-        parent = next((cls for cls in _LIGHTNING_MODULES if isinstance(model, cls)), None)
-        self._relayed = [name for name in _STAGE_HOOKS + _SETUP_HOOKS if parent and is_overridden(name, model, parent)]
-        self._starting = True
+        self._has_hooks, self._current_run = isinstance(self.ensemble.model, _LIGHTNING_MODULES), None
+        self._relayed = list(filter(self._overrides, _STAGE_HOOKS + _DATA_HOOKS))
         for name in self._relayed:
-            if name != "setup":
-                vars(self)[name] = update_wrapper(partial(self._relay, name), getattr(model, name))
+            hook = getattr(self.ensemble.model, name)
+            # Lightning looks through one decorator only.
+            relay = partial(self._call if name in _DATA_HOOKS else self._relay, name)
+            vars(self)[name] = update_wrapper(relay, getattr(hook, "__wrapped__", hook), updated=())
+
+    def _overrides(self, name: str) -> bool:
+        model = self.ensemble.model
+        return any(isinstance(model, parent) and is_overridden(name, model, parent) for parent in _LIGHTNING_MODULES)
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        hook = partial(getattr(self.ensemble.model, name), *args, **kwargs)
+        return self._current_run.call(hook) if self._current_run else hook()
 
     def _relay(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        ensemble = private.own_children(self)["ensemble"]
-        model = ensemble.model
-        hook = partial(getattr(model, name), *args, **kwargs)
-        trainer_and_log = [(model, private.TRAINER, vars(self)[private.TRAINER]), (model, "log", self.log)]
-        if name in _SETUP_HOOKS:
-            with until_undone(override(trainer_and_log)):
-                return hook()
-        afresh, vars(self)["_starting"] = self._starting, False
-        with until_undone(ensemble.apply_to_model(trainer_and_log, afresh=afresh)):
-            return self._with_uncertainty(hook) if name == "predict_step" else hook()
+        hook = partial(self._call, name, *args, **kwargs)
+        with self.applied():
+            return self._predicted(hook) if name == "predict_step" else hook()
 
-    def _with_uncertainty(self, predict: Callable[[], Any]) -> Any:
+    def _predicted(self, predict: Callable[[], Any]) -> Any:
+        """The Trainer keeps every prediction, so none keeps the members' own values."""
         if self._uncertainty_task is None:
-            return predict()
-        calls: list[list[Any]] = []
-        with until_undone(override([(self.ensemble, "observer", calls.append)])):
-            prediction = predict()
-        if len(calls) != 1:
+            return as_means(predict(), keeping_state=False)
+        calls, outputs = self.ensemble.calls, list[Any]()
+        calls.observer = outputs.append
+        try:
+            prediction = as_means(predict(), keeping_state=False)
+        finally:
+            calls.observer = None
+        if len(outputs) != 1:
             raise RuntimeError(
-                f"`predict_uncertainty` needs a step with one averaged call, and this made {len(calls)}. "
+                f"`predict_uncertainty` needs a step with one averaged call, and this made {len(outputs)}. "
                 "Use `uncertainty(ensemble.member_outputs(...))` on the call that you mean."
             )
         merger = self.ensemble.merger
         return prediction, uncertainty(
-            stack(calls[0]), task=self._uncertainty_task, class_dim=merger.class_dim, shares=merger.shares
+            outputs[0], task=self._uncertainty_task, class_dim=merger.class_dim, shares=merger.shares
         )
 
+    def _convert(self, convert: Conversion) -> None:
+        getattr(self, private.CONVERT)(convert)
+        self._note_kind()
+
+    def _note_kind(self) -> None:
+        vars(self).update(zip((private.DEVICE, private.DTYPE), self.ensemble.kind, strict=True))
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in self._relayed}
+        return {
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in (*self._relayed, "_current_run")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._relay_hooks()
+
+
+def _drop_metrics(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """A state dict that 0.1.0 made after a Trainer's run also has the model's metrics, which belong to no member."""
+    for key in [key for key in state if key.startswith(f"{prefix}metrics.") and not hasattr(module, "metrics")]:
+        del state[key]
 
 
 class SnapshotEnsembleModule(_EnsembleModule, pl.LightningModule, metaclass=ABCMeta):

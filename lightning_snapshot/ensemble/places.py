@@ -1,7 +1,7 @@
 """Where a model keeps its state, and matching a snapshot to those places."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,14 +11,16 @@ from torchmetrics import Metric
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.names import listed, renamed_like
+from lightning_snapshot.base.replica import Layers, layers_of
 from lightning_snapshot.base.tensors import fingerprint, same
 from lightning_snapshot.storage.sources import Loaded
 
 
 def modules_but_metrics(model: nn.Module) -> dict[str, nn.Module]:
-    """Each submodule once, by name. Metrics are left out: they score the ensemble and belong to no member."""
-    inside_metrics = {inner for module in model.modules() if isinstance(module, Metric) for inner in module.modules()}
-    return {name: module for name, module in model.named_modules() if module not in inside_metrics}
+    """Each submodule once, by name. Metrics are left out: they score the ensemble, and no snapshot speaks for them."""
+    metrics = [module for module in model.modules() if isinstance(module, Metric)]
+    inside_metrics = {id(inner) for metric in metrics for inner in metric.modules()}
+    return {name: module for name, module in model.named_modules() if id(module) not in inside_metrics}
 
 
 @dataclass(eq=False)
@@ -27,52 +29,57 @@ class Place:
 
     Attributes:
         name: Its first name.
-        tensor: The model's own value.
-        slots: Each module that holds it, with its key there. A tied weight has several.
-        keys: Its keys in the state dict; none for a buffer that is not saved.
+        slots: Each of the model's modules that holds it, with its key there. A tied weight has several.
+        keys: Its keys in a snapshot; none for a buffer that is not saved.
     """
 
     name: str
-    tensor: Tensor | None
     is_buffer: bool
     slots: list[tuple[nn.Module, str]] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
 
-    def holders(self) -> Iterator[tuple[dict[str, Any], str]]:
-        """Each dict that holds it, with its key there."""
-        for module, key in self.slots:
-            yield (private.own_buffers if self.is_buffer else private.own_parameters)(module), key
+    def holders(self, layers: Layers) -> list[tuple[dict[str, Any], str]]:
+        """Each dict that holds it in the model or a replica, with its key there."""
+        holder_of = private.own_buffers if self.is_buffer else private.own_parameters
+        return [(holder_of(layers[id(module)]), key) for module, key in self.slots]
 
-    def converted(self, value: Tensor) -> Tensor:
-        """`value` in the dtype and on the device of the model's own tensor."""
-        like = self.tensor
-        if like is None or is_lazy(like) or like.is_meta:
-            return value.detach()
-        return value.detach().to(like.device, like.dtype)
+    def read(self, layers: Layers) -> Any:
+        """The tensor that the model or a replica has there."""
+        module, key = self.slots[0]
+        return (private.own_buffers if self.is_buffer else private.own_parameters)(layers[id(module)]).get(key)
+
+    def write(self, layers: Layers, tensor: Tensor) -> None:
+        """Put `tensor` there."""
+        for holder, key in self.holders(layers):
+            holder[key] = tensor
 
 
 class Places:
     """All of a model's places.
+
+    Args:
+        model: The model.
+        template: A replica of it, which has the values for what snapshots leave out.
 
     Attributes:
         tensors: The parameters and buffers.
         extra: The modules that define `get_extra_state`, by state dict key.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, template: Layers) -> None:
         self._model = model
-        modules = modules_but_metrics(model)
+        modules, layers = modules_but_metrics(model), layers_of(model)
         places: dict[object, Place] = {}
         for path, module in modules.items():
             for is_buffer, holder in ((False, private.own_parameters), (True, private.own_buffers)):
                 for key, tensor in holder(module).items():
                     name = f"{path}.{key}" if path else key
                     if tensor is not None or is_buffer:
-                        place = places.setdefault(
-                            name if tensor is None else id(tensor), Place(name, tensor, is_buffer)
-                        )
+                        place = places.setdefault(name if tensor is None else id(tensor), Place(name, is_buffer))
                         place.slots.append((module, key))
         self.tensors = list(places.values())
+        self._own: dict[Place, Tensor | None] = {place: place.read(template) for place in self.tensors}
+        self._frozen = {place for place in self.tensors if not getattr(place.read(layers), "requires_grad", False)}
         self.extra: dict[str, nn.Module] = {}
         self._metrics = tuple(
             f"{name}." for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Metric)
@@ -88,6 +95,16 @@ class Places:
                     f"The model's state dict computes {key!r} instead of holding a parameter or buffer, so members "
                     "cannot be put in its place. Ensemble the model before quantizing or converting it."
                 )
+        for place, tensor in self._own.items():
+            if tensor is None:  # It may have been given a value by the time of a snapshot.
+                place.keys.append(place.name)
+
+    def converted(self, place: Place, value: Tensor) -> Tensor:
+        """`value` in the dtype and on the device of the model's own tensor."""
+        like = self._own[place]
+        if like is None or is_lazy(like) or like.is_meta:
+            return value.detach()
+        return value.detach().to(like.device, like.dtype)
 
     def match(self, loaded: Loaded) -> tuple[dict[Place, Tensor], dict[str, Any]]:
         """A snapshot's value for each place that it or the model has one for, and its extra state."""
@@ -118,14 +135,13 @@ class Places:
             fault = self._fault_in(place, given) if given else self._fault_in_absence(place, frozen)
             if fault:
                 faults.setdefault(fault[0], []).append(fault[1])
-            elif (value := given[0] if given else place.tensor) is not None:
-                values[place] = place.converted(value)
+            elif (value := given[0] if given else self._own[place]) is not None:
+                values[place] = self.converted(place, value)
         extra = {key: state.get(key) for key in self.extra}
         return values, extra, [f"{kind} {listed(keys)}" for kind, keys in faults.items() if keys]
 
-    @staticmethod
-    def _fault_in(place: Place, given: list[Any]) -> tuple[str, str] | None:
-        first, own = given[0], place.tensor
+    def _fault_in(self, place: Place, given: list[Any]) -> tuple[str, str] | None:
+        first, own = given[0], self._own[place]
         if not isinstance(first, Tensor):
             return "not a tensor:", place.name
         if own is not None and not (place.is_buffer or is_lazy(own)) and first.shape != own.shape:
@@ -135,12 +151,12 @@ class Places:
         return None
 
     def _fault_in_absence(self, place: Place, frozen: Mapping[str, tuple[Any, int]]) -> tuple[str, str] | None:
-        if not place.keys or place.tensor is None:
+        if not place.keys or (own := self._own[place]) is None:
             return None
         if mark := next((frozen[key] for key in place.keys if key in frozen), None):
             dtype, checksum = mark
-            if place.tensor.is_meta or fingerprint(place.tensor, dtype) != checksum:
+            if own.is_meta or fingerprint(own, dtype) != checksum:
                 return f"it was trained on another frozen base (in {dtype}), which differs in", place.name
             return None
-        may_be_absent = getattr(self._model, "strict_loading", True) is False and not place.tensor.requires_grad
+        may_be_absent = getattr(self._model, "strict_loading", True) is False and place in self._frozen
         return None if may_be_absent else ("missing", place.name)

@@ -73,6 +73,9 @@ def holdings(contents: State, path: object, name: str | None = None) -> Holdings
     if (states := standalone_states(contents)) and (weights := main_weights(contents)):
         return _from_our_states("model and EMA state", weights, states, name)
     if header := header_of(contents, path):
+        if "ensemble" in header:
+            advice = "read it with `SnapshotEnsembleModule.load`"
+            return Holdings("ensemble", advice, advice)
         if "save" in header:
             advice = "give its folder to `reconstruct_ema`"
             return Holdings("post-hoc EMA file", advice, advice)

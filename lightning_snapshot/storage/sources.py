@@ -10,7 +10,7 @@ from lightning_snapshot.storage.folder import read_folder
 from lightning_snapshot.storage.importers import main_weights
 from lightning_snapshot.storage.snapshot import Snapshot, header_of
 
-type Source = Snapshot | files.PathLike | Mapping[str, Any]
+type Source = Loaded | Snapshot | files.PathLike | Mapping[str, Any]
 type Sources = files.PathLike | Iterable[Source]
 
 
@@ -53,6 +53,8 @@ def resolve(snapshots: Sources, last: int | None = None) -> list[Source]:
 
 def load(source: Source, index: int) -> Loaded:
     """Read the snapshot at position `index`."""
+    if isinstance(source, Loaded):
+        return source
     if isinstance(source, Mapping):
         label, contents = f"snapshots[{index}]", source
     elif isinstance(source, Snapshot | str | os.PathLike):
@@ -61,6 +63,8 @@ def load(source: Source, index: int) -> Loaded:
     else:
         raise invalid(f"snapshots[{index}]", type(source), "a Snapshot, a path or a state dict")
     header, state = header_of(contents, label), main_weights(contents)
+    if "ensemble" in header:
+        raise ValueError(f"{label} holds a whole ensemble. Read it with `SnapshotEnsembleModule.load`.")
     if state is None or "save" in header:
         raise ValueError(f"{label} holds no state dict. Read it with `load_weights` or `reconstruct_ema` first.")
     return Loaded(label, state, header.get("frozen", {}), contents)

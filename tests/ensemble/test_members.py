@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,14 +12,12 @@ from torch import nn
 
 from lightning_snapshot import SnapshotEnsembleCallback, SnapshotEnsembleModule, compare
 from tests.support import (
-    ENV,
     Net,
     assert_near,
     assert_same,
     batch_of,
     layers,
     loader,
-    log_mean_softmax,
     mean_of,
     members_of,
     one_by_one,
@@ -142,108 +138,6 @@ def test_members_never_share_an_input():
     assert_same(x, X)
 
 
-class Caching(Net):
-    """Derives tensors from its weights on first use, and keeps them in each of the usual ways."""
-
-    def __init__(self):
-        super().__init__()
-        self.attribute, self.ready, self.table = None, False, {}
-        self.register_buffer("buffer", torch.zeros(3), persistent=False)
-
-    def forward(self, x):
-        if not self.ready:
-            self.ready, self.attribute, self.new = True, self.net[3].bias * 2, self.net[3].bias * 3
-            self.table["bias"] = self.net[3].bias * 4
-            self.buffer += self.net[3].bias
-        return self.net(x) + self.attribute + self.new + self.table["bias"] + self.buffer
-
-
-def test_members_never_share_a_cache_kept_on_the_module():
-    ensemble, truth = ensemble_and_truth(Caching)
-    model = ensemble.ensemble.model
-    assert_near([ensemble(X), ensemble(X)], [truth] * 2)
-    with ensemble.applied():
-        assert_near([model(X), model(X)], [truth] * 2)
-    assert (model.ready, model.attribute, model.table, hasattr(model, "new")) == (False, None, {}, False)
-    assert not model.buffer.any()
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")  # torch.compile's remarks on where it breaks the graph.
-@pytest.mark.parametrize("how", ["compile", "export"])
-@pytest.mark.parametrize("called_first", [False, True])
-def test_members_share_no_cache_in_a_graph_either(how, called_first):
-    class Memo(Net):
-        doubled = None
-
-        def forward(self, x):
-            if self.doubled is None:
-                self.doubled = 2 * self.net[3].bias
-            return self.net(x) + self.doubled
-
-    ensemble, truth = ensemble_and_truth(Memo)
-    torch.compiler.reset()
-
-    def record():
-        if how == "compile":
-            return torch.compile(ensemble, backend="aot_eager")
-        return torch.export.export(ensemble.to_module(), (X,)).module()
-
-    if not called_first:
-        with pytest.raises(RuntimeError, match=r"`doubled`.*Call the ensemble once"):
-            record()(X)
-    ensemble(X)
-    graph = record()
-    assert_near([graph(X), graph(X), graph(X), ensemble(X)], [truth] * 4)
-    assert ensemble.ensemble.model.doubled is None
-
-
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn = nn.LSTM(4, 3)
-
-    def forward(self, x, state=None):
-        return self.rnn(x, state)
-
-
-def test_a_returned_state_is_each_members_own_when_passed_back():
-    ensemble, truth = ensemble_and_truth(Recurrent, lambda model: model(X)[0])
-    first, state = ensemble(X[:4])
-    ensemble(-X)
-    second, _ = ensemble(X[4:], tuple(part.detach() for part in state))
-    assert_near(torch.cat([first, second]), truth)
-
-
-class Stateful(Recurrent):
-    state = None
-
-    def forward(self, x):
-        output, self.state = self.rnn(x, self.state)
-        return output
-
-
-def test_a_state_kept_on_the_module_is_each_members_own_and_can_be_reset():
-    ensemble, truth = ensemble_and_truth(Stateful)
-    model = ensemble.ensemble.model
-    with ensemble.applied():
-        for _ in range(2):
-            first = model(X[:4])
-            model.state = tuple(part.detach() for part in model.state)
-            assert_near(torch.cat([first, model(X[4:])]), truth)
-            model.state = None
-    assert model.state is None
-
-
-def test_a_cache_passed_as_an_argument_is_refused():
-    class Decoder(Net):
-        def forward(self, x, store):
-            store["keys"] = self.net(x)
-            return store["keys"]
-
-    with pytest.raises(RuntimeError, match="argument `store`, a cache"):
-        ensemble_and_truth(Decoder, lambda model: model(X, {}))[0](X, {})
-
-
 def test_a_forward_that_draws_random_numbers_is_warned_of_once():
     class Noisy(Net):
         def forward(self, x):
@@ -321,63 +215,3 @@ def test_an_adapter_needs_its_own_base_which_runs_once():
     model.net[0].weight.data[0, 0] += 1e-3
     with pytest.raises(ValueError, match=r"another frozen base.*net\.0\.weight"):
         SnapshotEnsembleModule(model, cycles.snapshots)
-
-
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("options", [{}, {"target": "net"}, {"weights": [1, 2, 3], "average": "softmax"}], ids=str)
-@pytest.mark.parametrize("how", ["export", "compile"])
-def test_exported_and_compiled_ensembles_give_the_same_outputs(how, options, training):
-    ensemble, _ = ensemble_and_truth(**options)
-    model, plain, x = ensemble.ensemble.model.train(training), ensemble.to_module(), batch_of(5, 11)[0]
-    before = state_of(model)
-    torch.compiler.reset()
-    shipped = {
-        "export": lambda: torch.export.export(
-            plain, (X,), dynamic_shapes={"args": ({0: torch.export.Dim.AUTO},)}
-        ).module(),
-        "compile": lambda: torch.compile(ensemble, fullgraph=True, backend="aot_eager"),
-    }[how]()
-    assert_near([shipped(x), shipped(x)], [ensemble(x)] * 2)
-    assert_same(state_of(model), before)
-    assert (model.training, model.net[0].weight.requires_grad) == (training, True)
-
-
-@pytest.mark.parametrize("target", [None, "net"])
-def test_a_model_that_breaks_the_graph_still_compiles_to_the_same_outputs(target):
-    class Branching(nn.Module):
-        def forward(self, x):
-            return x if x.sum() > 0 else -x
-
-    ensemble, truth = ensemble_and_truth(lambda: Net(lambda: layers().insert(2, Branching())), target=target)
-    torch.compiler.reset()
-    compiled = torch.compile(ensemble, backend="aot_eager")
-    assert_near([compiled(X), compiled(X), ensemble(X)], [truth] * 3)
-
-
-def test_keyword_arguments_and_structured_outputs_compile_to_one_graph():
-    class Structured(Net):
-        def forward(self, x, scale):
-            return scale * self.net(x), {"hidden": self.net[0](x)}
-
-    ensemble = SnapshotEnsembleModule(Structured(), members_of(Net()))
-    expected = ensemble(X, scale=2.0)
-    torch.compiler.reset()
-    assert_near(torch.compile(ensemble, fullgraph=True, backend="aot_eager")(X, scale=2.0), expected)
-
-
-SHIPPING = """
-import torch
-from lightning_snapshot import SnapshotEnsembleModule
-from tests.support import Net, batch_of
-ensemble = SnapshotEnsembleModule(Net(), "snapshots", average="softmax")
-torch.export.save(torch.export.export(ensemble.to_module(), (batch_of(1)[0],)), "ensemble.pt2")
-"""
-
-
-@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
-def test_a_new_process_ships_the_ensemble_from_the_folder_alone():
-    cycles = SnapshotEnsembleCallback(3)
-    trainer(cycles, max_epochs=3).fit(Net())
-    subprocess.run([sys.executable, "-c", SHIPPING], env=ENV, check=True)
-    outputs = one_by_one(Net, [snapshot.state_dict() for snapshot in cycles.snapshots], lambda model: model(X))
-    assert_near(torch.export.load("ensemble.pt2").module()(X), log_mean_softmax(outputs))

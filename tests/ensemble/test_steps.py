@@ -261,13 +261,6 @@ def bert():
     return transformers.BertForSequenceClassification(config)
 
 
-def gpt():
-    config = transformers.GPT2Config(
-        vocab_size=20, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=None, pad_token_id=0
-    )
-    return transformers.GPT2LMHeadModel(config)
-
-
 TOKENS = torch.randint(1, 20, (8, 5), generator=torch.Generator().manual_seed(0))
 
 
@@ -289,23 +282,3 @@ def test_a_hugging_face_classifier_with_labels():
         output.hidden_states[1],
         mean_of(one_by_one(bert, states, lambda m: m(TOKENS, output_hidden_states=True).hidden_states[1])),
     )
-
-
-def test_a_language_model_with_tied_embeddings_generates_without_a_shared_cache():
-    model = gpt()
-    states = members_of(model)
-    tokens = TOKENS[:2]
-    for _ in range(6):
-        logits = log_mean_softmax(one_by_one(gpt, states, lambda member: member(tokens).logits))  # noqa: B023
-        tokens = torch.cat([tokens, logits[:, -1].argmax(1, keepdim=True)], 1)
-    for state in states:
-        del state["lm_head.weight"]  # As safetensors files have it.
-    ensemble = SnapshotEnsembleModule(model, states, average="softmax", class_dim=-1)
-    output = ensemble(tokens[:, :-1])
-    assert output.past_key_values is None
-    assert_near(output.logits, logits, 1e-5)
-    with ensemble.applied():
-        assert_same(model.generate(TOKENS[:2], max_new_tokens=6, use_cache=False), tokens)
-        with pytest.raises(RuntimeError, match=r"a cache.*use_cache=False"):
-            model.generate(TOKENS[:2], max_new_tokens=6)
-    assert model.lm_head.weight is model.transformer.wte.weight

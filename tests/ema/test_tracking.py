@@ -1,97 +1,17 @@
 """A replica computes what a newly built model with its weights computes, and leaves the model alone."""
 
 import copy
-import functools
 import pickle
-import threading
-import weakref
-from dataclasses import dataclass
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
 
-from lightning_snapshot.base.replica import Replica
-from tests.support import Merging, SelfEditing, assert_near, assert_same, batch_of, layers, loaded, members_of, state_of
+from lightning_snapshot.ema.tracking import TrackingReplica
+from tests.awkward import MODELS
+from tests.support import Merging, assert_near, assert_same, batch_of, layers, loaded, members_of, state_of
 
 X = batch_of(1)[0]
-
-
-@dataclass(slots=True)
-class Helper:
-    layer: nn.Module
-
-
-class Reaching(nn.Module):
-    """Reaches its layer through something other than the attribute that torch knows of."""
-
-    WAYS = frozendict(
-        {
-            "closure": lambda layer: lambda x: layer(x),
-            "default": lambda layer: lambda x, layer=layer: layer(x),
-            "method": lambda layer: layer.forward,
-            "partial": lambda layer: functools.partial(nn.functional.linear, weight=layer.weight),
-            "list": lambda layer: (lambda held: lambda x: held[0]["layer"](x))([{"layer": layer}]),
-            "helper": lambda layer: (lambda helper: lambda x: helper.layer(x))(Helper(layer)),
-            "weak": lambda layer: (lambda reference: lambda x: reference()(x))(weakref.ref(layer)),
-            "view": lambda layer: (lambda rows: lambda x: x @ rows.T)(layer.weight.detach()[1:]),
-            "cache": lambda layer: (lambda weight: lambda x: x @ weight().T)(functools.cache(lambda: layer.weight)),
-            "compiled": lambda layer: torch.compile(layer.forward, backend="eager"),
-        }
-    )
-
-    def __init__(self, way):
-        super().__init__()
-        self.layer, self.lock = nn.Linear(4, 3), threading.Lock()
-        self.call = self.WAYS[way](self.layer)
-
-    def forward(self, x):
-        with self.lock:
-            return self.call(x)
-
-
-class Hooked(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net, self.features = layers(), {}
-        self.net[0].register_forward_hook(lambda _, __, output: self.features.update(first=output))
-
-    def forward(self, x):
-        return self.net(x) + self.features["first"][:, :3]
-
-
-class Recurrent(nn.LSTM):
-    def forward(self, x):
-        return super().forward(x)[0]
-
-
-def tied():
-    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
-    net[2].weight = net[0].weight
-    return net
-
-
-def compiled_in_place():
-    net = layers()
-    net.compile(backend="eager")
-    return net
-
-
-MODELS = {
-    **{way: functools.partial(Reaching, way) for way in Reaching.WAYS},
-    **{f"writes by {way}": functools.partial(SelfEditing, way) for way in SelfEditing.WAYS},
-    "hook": Hooked,
-    "merging": Merging,
-    "tied": tied,
-    "lstm": lambda: Recurrent(4, 3, 2),
-    "transformer": lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
-    "weight norm": lambda: parametrizations.weight_norm(nn.Linear(4, 3)),
-    "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 3)),
-    "pruned": lambda: prune.l1_unstructured(nn.Linear(4, 3), "weight", 0.5),
-    "compiled wrapper": lambda: nn.Sequential(torch.compile(layers(), backend="eager")),
-    "compiled in place": compiled_in_place,
-}
 
 
 def trained_part(model, state):
@@ -105,7 +25,7 @@ def test_it_equals_a_new_model_and_changes_neither_the_model_nor_its_sources(kin
     model = MODELS[kind]()
     first, second = members_of(model, 2)
     before, sources = state_of(model.train(model_is_training)), trained_part(model, first)
-    replica = Replica(model, sources)
+    replica = TrackingReplica(model, sources)
     for state in (first, second):
         for name, value in trained_part(model, state).items():
             sources[name].data.copy_(value)
@@ -119,7 +39,7 @@ def test_it_equals_a_new_model_and_changes_neither_the_model_nor_its_sources(kin
 
 def test_it_reads_its_sources_and_the_models_other_parameters_with_no_copy():
     model, weight = layers(), torch.ones(6, 4)
-    module = Replica(model, {"0.weight": weight}).module
+    module = TrackingReplica(model, {"0.weight": weight}).module
     module(X), module.state_dict(), module.to("cpu"), module.train()(X)
     assert [module[0].weight.data_ptr(), module[3].bias.data_ptr()] == [weight.data_ptr(), model[3].bias.data_ptr()]
     assert (model[1].num_batches_tracked, module[1].num_batches_tracked) == (0, 1)
@@ -137,7 +57,7 @@ def test_it_reads_its_sources_and_the_models_other_parameters_with_no_copy():
 )
 def test_a_write_from_outside_lasts_until_the_sources_move_and_reaches_nothing_else(write):
     model, sources = layers(), {"0.weight": torch.ones(6, 4)}
-    before, replica = state_of(model), Replica(model, sources)
+    before, replica = state_of(model), TrackingReplica(model, sources)
     write(replica.module)
     assert_same([state_of(model), sources["0.weight"]], [before, torch.ones(6, 4)])
     written = replica.module[0].weight.clone()
@@ -157,7 +77,7 @@ def test_a_merge_by_hand_ends_along_with_its_flag():
             self.merged = True
 
     model = MergedByHand()
-    replica = Replica(model, sources := {"up": model.up.detach().clone()})
+    replica = TrackingReplica(model, sources := {"up": model.up.detach().clone()})
     replica.module.merge()
     for has_moved in (False, True):
         replica.follow(sources, has_moved=has_moved)
@@ -166,7 +86,7 @@ def test_a_merge_by_hand_ends_along_with_its_flag():
 
 
 def test_a_write_that_gets_past_the_copy_is_an_error():
-    replica = Replica(layers(), sources := {"0.weight": torch.ones(6, 4)})
+    replica = TrackingReplica(layers(), sources := {"0.weight": torch.ones(6, 4)})
     replica.module[0].weight.T.zero_()
     with pytest.raises(RuntimeError, match=r"0\.weight was changed through a view"):
         replica.follow(sources)
@@ -174,7 +94,7 @@ def test_a_write_that_gets_past_the_copy_is_an_error():
 
 def test_it_follows_new_layers_and_numbers_and_keeps_its_own_modes():
     model, sources = layers(), {}
-    replica = Replica(model, sources)
+    replica = TrackingReplica(model, sources)
     module, norm = replica.module, replica.module[1].train()
     model.append(nn.Dropout()).append(nn.Linear(3, 2))
     replica.follow(sources)
@@ -189,7 +109,7 @@ def test_it_follows_new_layers_and_numbers_and_keeps_its_own_modes():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
 def test_a_copy_of_it_is_an_ordinary_model(duplicate):
     weight = torch.ones(6, 4)
-    module = duplicate(Replica(layers(), {"0.weight": weight}).module)
+    module = duplicate(TrackingReplica(layers(), {"0.weight": weight}).module)
     weight.zero_()
     assert type(module[0].weight) is nn.Parameter
     assert_same(module[0].weight, torch.ones(6, 4))
@@ -197,4 +117,4 @@ def test_a_copy_of_it_is_an_ordinary_model(duplicate):
 
 def test_a_lazy_layer_with_no_values_is_refused():
     with pytest.raises(RuntimeError, match=r"lazy weight, bias has no values.*Run the model once"):
-        Replica(nn.LazyLinear(3), {})
+        TrackingReplica(nn.LazyLinear(3), {})

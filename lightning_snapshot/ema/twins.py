@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copy_on_write import CopyOnWrite, is_edited
 from lightning_snapshot.base.names import listed
+from lightning_snapshot.base.replica import TensorMap
 from lightning_snapshot.base.slots import Entries, Slot
 from lightning_snapshot.base.tensors import can_be_written, is_plain
 
@@ -32,6 +33,9 @@ class Twins:
         sources: By name, the values that take the place of the model's.
         holder_of: Gives the replica's dict that stands for a slot's.
         earlier: The twins so far. They are kept if they still fit, as the user may have moved or converted them.
+
+    Attributes:
+        map: Gives the twin of any tensor that the model holds.
     """
 
     def __init__(
@@ -52,12 +56,7 @@ class Twins:
                 source = sources.get(slot.name)
                 source = source if source is not None and source.shape == live.shape else None
                 self._links[id(live)] = _Link(slot, _twin(slot, source, old), source, _kind(live))
-        dense = [link for link in self._links.values() if is_plain(link.slot.tensor) and link.twin.numel()]
-        self._by_storage = {link.slot.tensor.untyped_storage().data_ptr(): link for link in dense}
-
-    def by_id(self) -> dict[int, Tensor]:
-        """Each twin, by the `id` of the model's tensor."""
-        return {key: link.twin for key, link in self._links.items()}
+        self.map = TensorMap([(link.slot.tensor, link.twin) for link in self._links.values()], _copy_of)
 
     def install(self) -> None:
         """Put the twins into the replica, once it has its dicts."""
@@ -72,17 +71,6 @@ class Twins:
         self._own_buffers = Entries((self._holder_of(link.slot), link.slot.key) for link in buffers)
         self._addresses: list[int] | None = None
         self._own: list[_Link] = []
-
-    def copy_of(self, tensor: Tensor) -> Tensor:
-        """The replica's copy of a tensor that is in no slot. For a view of a weight, it is a view of the twin."""
-        if not is_plain(tensor):
-            return tensor.detach().clone()
-        if link := self._by_storage.get(tensor.untyped_storage().data_ptr()):
-            live, twin = link.slot.tensor, link.twin
-            offset = tensor.storage_offset() - live.storage_offset()
-            if 0 <= offset < live.numel() and (tensor.dtype, twin.stride()) == (live.dtype, live.stride()):
-                return Tensor.detach(twin).as_strided(tensor.shape, tensor.stride(), twin.storage_offset() + offset)
-        return CopyOnWrite.of(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
 
     def buffers_fit(self) -> bool:
         """Whether the buffers of the model and the replica still have the same shapes."""
@@ -148,6 +136,10 @@ class Twins:
         if (addresses := list(map(Tensor.data_ptr, self._tensors))) != self._addresses:
             self._addresses, self._own = addresses, [link for link in self._parameters if not _shares(link)]
         return self._own
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    return CopyOnWrite.of(tensor) if is_plain(tensor) and isinstance(tensor, nn.Parameter) else tensor.detach().clone()
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:

@@ -1,0 +1,51 @@
+"""Reading from a model's code which attributes it assigns for itself, such as a cache or a flag beside one."""
+
+import dis
+import inspect
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from types import CodeType
+
+_NOT_THE_MODELS = ("builtins", "torch.nn.modules.module", "lightning.", "pytorch_lightning.", "lightning_fabric.")
+
+
+def assigned_from(classes: Iterable[type], methods: Iterable[str]) -> frozenset[str]:
+    """The attributes that these methods of `classes` assign, or any method of theirs that those mention.
+
+    >>> class Doubling:
+    ...     def forward(self, x):
+    ...         return x * self.table()
+    ...     def table(self):
+    ...         self.cache = self.scale * 2
+    ...     def configure(self, scale):
+    ...         self.scale = scale
+    >>> assigned_from([Doubling], ["forward"])
+    frozenset({'cache'})
+    """
+    bases = {base for kind in classes for base in kind.__mro__ if not base.__module__.startswith(_NOT_THE_MODELS)}
+    assigned: set[str] = set()
+    seen, pending = {"__init__", *methods}, list(methods)
+    while pending:
+        name = pending.pop()
+        for code in (code for base in bases if name in vars(base) for code in _code_of(vars(base)[name])):
+            assigned |= _assigned_in(code)
+            pending += set(code.co_names) - seen
+            seen.update(code.co_names)
+    return frozenset(assigned)
+
+
+def _code_of(method: object) -> Iterator[CodeType]:
+    function = method.fget if isinstance(method, property) else method
+    pending = [getattr(inspect.unwrap(function), "__code__", None)] if callable(function) else []
+    while pending:
+        if isinstance(code := pending.pop(), CodeType):
+            yield code
+            pending += code.co_consts
+
+
+@lru_cache(4096)
+def _assigned_in(code: CodeType) -> frozenset[str]:
+    names = {each.argval for each in dis.get_instructions(code) if each.opname in ("STORE_ATTR", "DELETE_ATTR")}
+    if {"setattr", "delattr"} & set(code.co_names):
+        names.update(constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
+    return frozenset(names)

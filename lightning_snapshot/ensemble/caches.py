@@ -1,0 +1,65 @@
+"""Key-value caches: objects that `forward` fills in place, and of which each member needs its own."""
+
+import copy
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_snapshot.base.structure import reachable_tensors
+from lightning_snapshot.base.tensors import is_fractional, same
+from lightning_snapshot.ensemble.per_member import Each
+
+_CACHE_NAME = re.compile("cache|past|kv|mem", re.IGNORECASE)
+_PROBLEM = (
+    "Each member has its own values in this cache, so it can be passed back, reordered and cropped, but nothing can "
+    "be computed from it. Call the model without a cache: for Hugging Face models, with `use_cache=False`."
+)
+
+
+def is_a_cache(value: Any) -> bool:
+    """Whether `value` is an object of one of Hugging Face's cache classes, or of another that is named like them."""
+    is_an_object = hasattr(value, "__dict__") and not isinstance(value, nn.Module | Tensor | type)
+    return is_an_object and any(kind.__name__.endswith("Cache") for kind in type(value).__mro__)
+
+
+def joined(caches: Sequence[Any]) -> Any:
+    """The one cache that stands for the members'."""
+    return caches[0] if len(caches) == 1 else Each(caches, _PROBLEM)
+
+
+def divide(cache: Any, count: int) -> None:
+    """Turn the caller's empty cache into one that stands for a copy for each member."""
+    if any(is_fractional(tensor) and tensor.any() for tensor in reachable_tensors(cache)):
+        raise RuntimeError(
+            f"This {type(cache).__name__} was filled by one model, and each member needs its own. Pass an empty cache, "
+            "or one that the ensemble has filled."
+        )
+    copies = [copy.deepcopy(cache) for _ in range(count)]
+    vars(cache).clear()
+    object.__setattr__(cache, "__class__", Each)
+    Each.__init__(cache, copies, _PROBLEM)
+
+
+def refuse_lost_writes(module: nn.Module, name: int | str, given: Any, used: Any) -> None:
+    """Raise if a member wrote to its copy of any other kind of cache. The caller's would stay empty, and be misread.
+
+    Args:
+        module: The module that was called.
+        name: The argument's name or position.
+        given: The caller's argument.
+        used: The member's copy.
+    """
+    before, now = list(reachable_tensors(given)), list(reachable_tensors(used))
+    if not (before or now):
+        return
+    if isinstance(name, int):
+        name = [*inspect.signature(module.forward).parameters, *["*args"] * (name + 1)][name]
+    is_suspect = not before or _CACHE_NAME.search(f"{name} {type(given).__name__}")
+    if is_suspect and (len(before) != len(now) or not all(map(same, now, before, strict=True))):
+        raise RuntimeError(
+            f"`forward` writes to its argument `{name}`, a cache that members can neither share nor hand back. "
+            "Have `forward` return the cache beside its output, or call it without one."
+        )

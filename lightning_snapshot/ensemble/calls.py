@@ -1,0 +1,165 @@
+"""One averaged call, and making a front's targets lead to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_snapshot.base.copier import NotCopied
+from lightning_snapshot.base.replica import Layers
+from lightning_snapshot.base.structure import tensors_in
+from lightning_snapshot.base.tensors import is_recording_python, is_tracing, same
+from lightning_snapshot.ensemble.carried import refuse_mixed
+from lightning_snapshot.ensemble.early_exit import run_until_sure
+from lightning_snapshot.ensemble.front import Front
+from lightning_snapshot.ensemble.generation import Merge, can_generate, make_generate
+from lightning_snapshot.ensemble.inputs import Inputs
+from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.merging import Carry, Merger
+from lightning_snapshot.ensemble.outputs import stack
+from lightning_snapshot.ensemble.sums import copied
+from lightning_snapshot.ensemble.team import FirstCall, Team
+
+_APPLIED: dict[int, object] = {}  # By the `id` of each model that is a front, whose front it is.
+
+
+def applier_of(model: nn.Module) -> object | None:
+    """The object that has marked `model` with `mark_applied`."""
+    return _APPLIED.get(id(model))
+
+
+def mark_applied(model: nn.Module, applier: object) -> Callable[[], object]:
+    """Note that `model` does not have its own tensors, and return the undoing."""
+    _APPLIED[id(model)] = applier
+    return partial(_APPLIED.pop, id(model))
+
+
+class Calls(NotCopied):
+    """Averages the outputs of the members' targets.
+
+    Args:
+        layout: The model's.
+        team: The members.
+        merger: The user's rules.
+        targets: The keys of the targets.
+        early_exit: The margin at which to stop.
+
+    Attributes:
+        observer: Called with the members' stacked outputs of each averaged call.
+        passes_features: Whether the output of one target has been seen to go into another.
+    """
+
+    def __init__(
+        self, layout: Layout, team: Team, merger: Merger, targets: Sequence[int], early_exit: float | None
+    ) -> None:
+        self.team, self.targets, self._layout, self._merger, self._early_exit = (
+            team,
+            targets,
+            layout,
+            merger,
+            early_exit,
+        )
+        self.observer: Callable[[Any], None] | None = None
+        self.passes_features = False
+
+    def with_team(self, team: Team) -> Calls:
+        """The same calls, on other members."""
+        return Calls(self._layout, team, self._merger, self.targets, self._early_exit)
+
+    def averaged(self, key: int, inputs: Inputs, merge: Merge | None = None) -> Any:
+        """The members' outputs from the module with this key, merged by `merge` or else by the user's rules."""
+        team, is_eager = self.team, not is_tracing()
+        first = self.audit(key, inputs) if is_eager else None
+        is_watched = is_eager or is_recording_python()
+        if is_watched:
+            team.before_call()
+        if merge:
+            result = merge(partial(team.run, key, inputs, first), inputs)
+        elif self._early_exit:
+            run = partial(team.run, key)
+            result = run_until_sure(
+                lambda index, subset: run(subset, first, index),
+                inputs,
+                self._merger.shares,
+                self._early_exit,
+                self._merger.temperature,
+            )
+        else:
+            run = partial(team.run, key, inputs, first)
+            result = self._merger(self._observed(run), inputs, self._carry(key, inputs) if is_eager else None)
+        if is_watched:
+            team.after_call()
+        if first:
+            team.mark_audited(first)
+        return result
+
+    def stacked(self, key: int, inputs: Inputs) -> Any:
+        """The members' outputs from the module with this key, stacked."""
+        return self.averaged(key, inputs, lambda run, _: stack(self._all_outputs(run)))
+
+    def audit(self, key: int | None, inputs: Inputs) -> FirstCall | None:
+        """An audit, if this is the first call of its kind. A `key` of ``None`` is for the code around the targets."""
+        is_applied = self._layout.root in _APPLIED
+        signature = (key, is_applied, len(inputs.args), *inputs.kwargs)
+        if signature in self.team.audited:
+            return None
+        return FirstCall(signature, {} if is_applied else self._models_own_tensors())
+
+    def front(self, layers: Layers, kind: tuple[torch.device, torch.dtype], *, guarding: bool) -> Front:
+        """Make the model or a replica behave as the ensemble."""
+        layout = self._layout
+        front = Front(layout, layers, self.team.members, kind, guarding=guarding)
+        for key in self.targets:
+            front.redirect(key, partial(self._redirected, key, layers is layout.layers))
+        for key in layout.switching:
+            front.intercept(key, "train", partial(self._set_mode, key, layers[key]))
+        involved = {*self.targets, *(id(module) for place in layout.differing for module, _ in place.slots)}
+        involved.update(map(id, layout.extra.values()))
+        for key, layer in layout.layers.items():
+            if can_generate(layer) and not involved.isdisjoint(map(id, layer.modules())):
+                make_generate(front, key, self._merger, self.averaged)
+        return front
+
+    def _redirected(self, key: int, is_the_model: bool, _: object, /, *args: Any, **kwargs: Any) -> Any:
+        if is_the_model and is_tracing():  # Its hooks may set anything, which a graph would not follow.
+            return torch.compiler.disable(self.averaged)(key, Inputs(args, kwargs))
+        return self.averaged(key, Inputs(args, kwargs))
+
+    def _set_mode(self, key: int, layer: nn.Module, _: object, /, mode: bool = True) -> nn.Module:
+        self.team.set_mode(key, mode)
+        return layer
+
+    def _carry(self, key: int, inputs: Inputs) -> Carry:
+        if len(self.targets) == 1:
+            return _STATE
+        name = self._layout.names[key]
+        refuse_mixed(inputs, name, self.team.samples)
+        self.passes_features |= any(
+            type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors_in(inputs).values()
+        )
+        return Carry(prediction=True, target=name)
+
+    def _observed(self, run: Callable[[int], Any]) -> Callable[[int], Any]:
+        if not self.observer:
+            return run
+        outputs = self._all_outputs(run)
+        self.observer(stack(outputs))
+        return outputs.__getitem__
+
+    def _all_outputs(self, run: Callable[[int], Any]) -> list[Any]:
+        return [copied(run(index)) for index in range(len(self.team.members))]
+
+    def _models_own_tensors(self) -> Mapping[str, Tensor]:
+        """Those that a member must not use, which leaves out a frozen base that all have in common with the model."""
+        sources = self.team.members[0].sources.items()
+        found = ((place, place.read(self._layout.layers), source) for place, source in sources)
+        return {
+            place.name: own
+            for place, own, source in found
+            if type(own) in (Tensor, nn.Parameter) and (place in self._layout.differing or not same(own, source))
+        }
+
+
+_STATE = Carry()

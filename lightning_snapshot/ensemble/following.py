@@ -1,0 +1,55 @@
+"""Passing on to the members what the user sets on the model between calls."""
+
+from collections.abc import Collection, Iterable
+
+from torch import Tensor, nn
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.replica import alias_of
+from lightning_snapshot.base.structure import reachable_tensors
+from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.member import Member, kept_copy
+from lightning_snapshot.ensemble.watch import Address
+
+
+class Settings:
+    """Tells a setting, such as a threshold, from what the model's own calls and changes of mode leave on it.
+
+    Those are computed from the model's own weights, so no member may get them.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._assigned = layout, layout.assigned_by_forward | layout.assigned_by_train
+        self._watch = layout.watch(layout.layers, with_tensors=False, skipped=["training"])
+
+    def have_changed(self) -> bool:
+        """Whether the model has changed in any way since the last `pass_on`."""
+        return self._watch.has_changed()
+
+    def pass_on(self, members: Iterable[Member], written: Collection[tuple[int, str]]) -> bool:
+        """Give `members` the new settings, and return whether there were any. `written` are known to be none."""
+        changes = self._watch.changes(in_place=False)
+        changes = [each for each in changes if (each.layer, each.attribute) not in written and self._is_a_setting(each)]
+        self._watch = self._watch.renewed()
+        copies: dict[int, Tensor] = {}
+
+        def copy_tensor(tensor: Tensor) -> Tensor:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = kept_copy(tensor)
+            return alias_of(copies[id(tensor)])
+
+        for index, member in enumerate(members if changes else ()):
+            member.take(changes, self._layout.layers, index, copy_tensor)
+            known = set(map(id, member.layers.values()))
+            for address in changes:
+                if address.path == (private.CHILDREN,) and isinstance(child := address.read(member.layers), nn.Module):
+                    for layer in child.modules():
+                        layer.training &= id(layer) in known
+            member.keep_changes()
+        return bool(changes)
+
+    def _is_a_setting(self, address: Address) -> bool:
+        if address.key in self._assigned:
+            return False
+        is_an_assignment = address.is_structure or not address.path
+        return is_an_assignment or next(reachable_tensors(address.read(self._layout.layers)), None) is None

@@ -1,0 +1,116 @@
+"""The front: the model, or a replica of it, as it runs the code around the targets once for all members."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.replica import Layers, alias_of
+from lightning_snapshot.base.tensors import same
+from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.member import Member
+from lightning_snapshot.ensemble.per_member import Each, Guard, Withheld, combined, used_outside
+from lightning_snapshot.ensemble.places import Place
+from lightning_snapshot.ensemble.watch import ABSENT, Address, put
+from lightning_snapshot.training.intercept import intercept
+
+
+class Front:
+    """Changes to `layers` that `close` takes back. They get the members' tensors, or guards where those differ.
+
+    Args:
+        layout: The model's.
+        layers: The modules to change.
+        members: The members.
+        kind: The device on which the code runs, and the members' dtype.
+        guarding: Whether it is an error to use a value that differs. Otherwise the code gets the newest member's.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        layers: Layers,
+        members: list[Member],
+        kind: tuple[torch.device, torch.dtype],
+        *,
+        guarding: bool,
+    ) -> None:
+        self.layers, self._layout, self._members, self._guarding = layers, layout, members, guarding
+        self._undo, self._overwritten = ExitStack(), dict[tuple[int, Any], tuple[Any, Any, Any]]()
+        for place in members[0].sources:
+            self._replace(place, self._stand_in(place, kind[0]))
+        for key, layer in layers.items():
+            self._write(vars(layer), "training", False)
+            if isinstance(layer, Metric) and key not in layout.names and layer.device != kind[0]:
+                self._undo.callback(layer.to, layer.device)
+                layer.to(kind[0])
+        for key, name in layout.with_a_kind:
+            self._write(vars(layers[key]), name, kind[name == private.DTYPE])
+        # What these layers have merged is the members', so their flags must be too.
+        self.show(Address(key, (), name) for key in layout.switching for name in layout.assigned_by_train)
+
+    def intercept(self, key: int, method: str, around: Callable[..., Any]) -> None:
+        """Have a method of one module call `around`, with the method as its first argument."""
+        self._undo.callback(intercept(self.layers[key], method, around))
+
+    def redirect(self, key: int, around: Callable[..., Any]) -> None:
+        """`intercept` for a call of one module, with or without its hooks."""
+        layer = self.layers[key]
+        with_hooks = private.call_with_hooks(layer)
+        self.intercept(key, "forward", around)
+        self._write(vars(layer), private.CALL_OVERRIDE, lambda *args, **kwargs: around(with_hooks, *args, **kwargs))
+
+    def show(self, addresses: Iterable[Address]) -> None:
+        """Let the code see what the members have at these addresses."""
+        for address in addresses:
+            values = [address.read(member.layers) for member in self._members]
+            if (holder := address.holder(self.layers)) is ABSENT:
+                continue
+            value = ABSENT if values[-1] is ABSENT else combined(values, self._problem(self._layout.name_of(address)))
+            if isinstance(holder, dict):
+                self._write(holder, address.key, value)
+            else:
+                self._overwritten.setdefault((id(holder), 0), (holder, 0, list(holder)))
+                put(holder, address.key, [value] if type(value) is Each else value)
+
+    def close(self) -> None:
+        """Give the modules back all that was changed here."""
+        for holder, key, value in self._overwritten.values():
+            put(holder, key, value)
+        self._undo.close()
+
+    def _write(self, holder: dict[Any, Any], key: Any, value: Any) -> None:
+        self._overwritten.setdefault((id(holder), key), (holder, key, dict.get(holder, key, ABSENT)))
+        put(holder, key, value)
+
+    def _replace(self, place: Place, stand_in: Tensor) -> None:
+        own = place.read(self.layers)
+        for holder, key in place.holders(self.layers):
+            self._write(holder, key, stand_in)
+        if type(own) is nn.Parameter and own is not stand_in:
+            vars(own)["stand_in"], own.__class__ = stand_in, Withheld
+            self._undo.callback(_release, own)
+
+    def _stand_in(self, place: Place, device: torch.device) -> Tensor:
+        members = self._members
+        values = [place.read(member.layers) for member in members]
+        is_written = any(member.owns(place) for member in members)
+        if place not in self._layout.differing and not (
+            is_written and not all(same(each, values[0]) for each in values)
+        ):
+            return alias_of(values[0])
+        if self._guarding:
+            return Guard.of(values, self._problem(place.name), device)
+        return alias_of(values[-1].to(device))
+
+    def _problem(self, name: str) -> str | None:
+        return used_outside(name) if self._guarding else None
+
+
+def _release(parameter: Tensor) -> None:
+    parameter.__class__ = nn.Parameter
+    del vars(parameter)["stand_in"]

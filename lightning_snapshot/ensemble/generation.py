@@ -1,0 +1,73 @@
+"""Hugging Face's own `generate`, on the members' mean distribution of the next token."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from lightning_snapshot.base.names import is_a, listed
+from lightning_snapshot.base.structure import children, replaced
+from lightning_snapshot.base.tensors import is_tracing, wide
+from lightning_snapshot.ensemble.front import Front
+from lightning_snapshot.ensemble.inputs import Inputs
+from lightning_snapshot.ensemble.merging import Carry, Merger
+
+type Merge = Callable[[Callable[[int], Any], Inputs], Any]
+type Averaged = Callable[[int, Inputs, Merge], Any]
+
+_generating: ContextVar[nn.Module | None] = ContextVar("generating", default=None)
+
+
+def can_generate(module: nn.Module) -> bool:
+    """Whether `module` is one of Hugging Face's models that have `generate`."""
+    return is_a(module, "GenerationMixin")
+
+
+def make_generate(front: Front, key: int, merger: Merger, averaged: Averaged) -> None:
+    """While one of the front's modules generates, have every member run in its place, each with its own cache.
+
+    Args:
+        front: The front.
+        key: The module's key.
+        merger: The ensemble's, for its shares and temperature.
+        averaged: Runs each member's module with a given key, and merges their outputs in a given way.
+    """
+    model: Any = front.layers[key]
+
+    def generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with _generating.set(model):
+            return original(*args, **kwargs)
+
+    def call(key: int, merge: Merge, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing() or _generating.get() is not model:
+            return original(*args, **kwargs)
+        return averaged(key, Inputs(args, kwargs), merge)
+
+    front.intercept(key, "generate", generate)
+    front.redirect(key, partial(call, key, partial(_next_token, merger)))
+    if model.config.is_encoder_decoder:
+        encoder = next(key for key, layer in front.layers.items() if layer is model.get_encoder())
+        front.redirect(encoder, partial(call, encoder, partial(_encoded, merger)))
+
+
+def _encoded(rules: Merger, run: Callable[[int], Any], inputs: Inputs) -> Any:
+    return Merger("mean", rules.shares, None, None)(run, inputs, Carry(prediction=True))
+
+
+def _next_token(rules: Merger, run: Callable[[int], Any], inputs: Inputs) -> Any:
+    merger, keys = Merger("softmax", rules.shares, -1, None), set[str]()
+    merger.temperature = rules.temperature
+
+    def run_in_float32(member: int) -> Any:
+        """In half precision, many tokens would tie in the mean."""
+        output = run(member)
+        keys.update(children(output) or ())
+        logits = output["logits"]
+        return output if logits.dtype is wide(logits.dtype) else replaced(output, ("logits",), logits.float())
+
+    merged = merger(run_in_float32, inputs, Carry())
+    if lost := sorted(key for key in keys if merged.get(key) is None):
+        raise RuntimeError(f"The model's {listed(lost)} cannot be kept for each member. Pass `use_cache=False`.")
+    return merged

@@ -1,0 +1,71 @@
+"""What an ensemble needs to know about the model's modules. It holds for each replica too."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import nn
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.modes import overriding_train
+from lightning_snapshot.base.names import clean
+from lightning_snapshot.base.replica import Layers, layers_of
+from lightning_snapshot.ensemble.assignments import assigned_from
+from lightning_snapshot.ensemble.places import Place, modules_but_metrics
+from lightning_snapshot.ensemble.watch import Address, Watch
+
+_STATISTICS = ("num_batches_tracked", "running_mean", "running_var")
+
+
+class Layout:
+    """The model's modules, by the keys that `Layers` has.
+
+    Args:
+        model: The model.
+        differing: The parameters and buffers in which members differ.
+        extra: The modules whose extra state the members bring, by its key in a state dict.
+
+    Attributes:
+        layers: The model's own modules.
+        root: The key of the model itself.
+        names: The name of each module but the metrics.
+        switching: The modules that override `train`.
+        assigned_by_train: The names of the attributes that a change of mode may assign.
+        assigned_by_forward: Those that a call may assign.
+    """
+
+    def __init__(self, model: nn.Module, differing: Collection[Place], extra: Mapping[str, nn.Module]) -> None:
+        self.layers, self.root, self.differing, self.extra = layers_of(model), id(model), differing, extra
+        self.names = {id(module): clean(name) for name, module in modules_but_metrics(model).items()}
+        modules = [self.layers[key] for key in self.names]
+        self.switching = [id(module) for module in overriding_train(model) if id(module) in self.names]
+        self.recurrent = [id(module) for module in modules if isinstance(module, nn.RNNBase)]
+        self.normalizing = [
+            id(module)
+            for module in modules
+            if all(private.own_buffers(module).get(key) is not None for key in _STATISTICS)
+        ]
+        self.reacts_to_conversion = any(
+            getattr(type(module), private.CONVERT) is not getattr(nn.Module, private.CONVERT)
+            for module in self.layers.values()
+        )
+        classes = frozenset(map(type, modules))
+        self.assigned_by_train = assigned_from(classes, ("train", "eval"))
+        self.assigned_by_forward = assigned_from(classes, ("forward",))
+        self.with_a_kind = [
+            (id(module), name) for module in modules for name in (private.DEVICE, private.DTYPE) if name in vars(module)
+        ]
+
+    def watch(self, layers: Layers, *, with_tensors: bool = True, skipped: Collection[str] = ()) -> Watch:
+        """A watch on the model or a replica. Metrics change at every step, and are left out."""
+        watched = {key: layers[key] for key in self.names}
+        skipped = (*skipped, private.DEVICE, private.DTYPE)
+        return Watch(watched, layers.values(), with_tensors=with_tensors, skipped=skipped)
+
+    def set_kind(self, layers: Layers, device: torch.device, dtype: torch.dtype) -> None:
+        """Set what the LightningModules among `layers` give as `self.device` and `self.dtype`."""
+        for key, name in self.with_a_kind:
+            vars(layers[key])[name] = device if name == private.DEVICE else dtype
+
+    def name_of(self, address: Address) -> str:
+        """The dotted name of the attribute that holds `address`."""
+        return f"{self.names[address.layer]}.{address.attribute}".lstrip(".")

@@ -1,0 +1,233 @@
+"""One member: a replica of the model that reads one snapshot's tensors."""
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.copier import IMMUTABLE, Copier
+from lightning_snapshot.base.copy_on_write import Alias, alias_class, copy_together, is_edited
+from lightning_snapshot.base.modes import unmerge, unmerged
+from lightning_snapshot.base.replica import Layers, TensorMap, alias_of, known_copies, layers_of, replicate
+from lightning_snapshot.base.slots import slots_of
+from lightning_snapshot.base.tensors import is_plain, same
+from lightning_snapshot.ensemble.banks import Conversion
+from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.per_member import Withheld, members_of, stands_for_all
+from lightning_snapshot.ensemble.places import Place
+from lightning_snapshot.ensemble.watch import ABSENT, Address, Watch
+
+
+def template_of(model: nn.Module) -> Layers:
+    """A replica from which to copy members. It has dropped whatever the model merged or cached for evaluation."""
+    tensors = {id(slot.tensor): slot.tensor for slot in slots_of(model) if slot.tensor is not None}
+    layers = replicate(layers_of(model), TensorMap(((each, alias_of(each)) for each in tensors.values()), kept_copy))
+    unmerge(layers[id(model)])
+    return layers
+
+
+def kept_copy(tensor: Tensor) -> Tensor:
+    """The one copy that all members read of a tensor that the model holds outside its parameters and buffers."""
+    return alias_of(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+
+
+class Member:
+    """A replica whose tensors are aliases, so whatever it writes stays its own.
+
+    Attributes:
+        layers: Its modules.
+        module: The one that stands for the model.
+        sources: The tensors that it reads.
+    """
+
+    def __init__(self, layout: Layout, layers: Layers, sources: Mapping[Place, Tensor]) -> None:
+        self.layers, self.module, self.sources, self._layout = layers, layers[layout.root], sources, layout
+        self._baseline: Watch | None = None
+        self._written: list[Tensor] = []
+
+    @classmethod
+    def built(
+        cls, layout: Layout, template: Layers, sources: Mapping[Place, Tensor], extra: Mapping[str, Any]
+    ) -> Member:
+        """A member in evaluation mode. Layers that merge or cache for that do so with its own weights."""
+        pairs = {place: (place.read(template), alias_of(source)) for place, source in sources.items()}
+        found = [pair for pair in pairs.values() if pair[0] is not None]
+        member = cls(layout, replicate(template, TensorMap(found, alias_of)), sources)
+        for place, (original, alias) in pairs.items():
+            if original is None:
+                place.write(member.layers, alias)
+            elif isinstance(alias, Alias):
+                vars(alias).update(vars(original))
+        member._take_extra_state(extra)
+        member.module.eval()
+        member._settle()
+        return member
+
+    def copy(self, copy_tensor: Conversion) -> Member:
+        """A replica of it as it is now."""
+        pairs = [(tensor, copy_tensor(tensor)) for tensor in (place.read(self.layers) for place in self.sources)]
+        return Member(self._layout, replicate(self.layers, TensorMap(pairs, copy_tensor)), self.sources)
+
+    def for_export(
+        self, sources: Mapping[Place, Tensor], written: Collection[tuple[int, str]], shared: list[Tensor]
+    ) -> Member:
+        """A replica of it with no aliases, which torch.export does not take.
+
+        Args:
+            sources: What it reads in place of its sources.
+            written: The attributes whose tensors it must have copies of.
+            shared: Gets its other tensors.
+        """
+        replaced = {id(place.read(self.layers)): sources[place] for place in sources if not self.owns(place)}
+        copied = {id(each) for where, each in self.baseline.tensors() if (where.layer, where.attribute) in written}
+
+        def copy_tensor(tensor: Tensor) -> Tensor:
+            result = replaced.get(id(tensor), tensor.as_plain() if isinstance(tensor, Alias) else tensor)
+            if id(tensor) in copied:
+                return result.clone()
+            shared.append(result)
+            return result
+
+        return self.copy(copy_tensor)
+
+    @property
+    def baseline(self) -> Watch:
+        """The state to which `reset` goes back."""
+        if self._baseline is None:
+            self._baseline = self._layout.watch(self.layers)
+        return self._baseline
+
+    def stray_writes(self) -> list[Address]:
+        """Where something has written to memory that it shares."""
+        return self._baseline.stray_writes() if self._baseline else []
+
+    def keep_changes(self) -> None:
+        """Make its present state the baseline."""
+        if self._baseline and self._baseline.has_changed():
+            self._settle()
+
+    def reset(self) -> None:
+        """Forget what has been written to it since the baseline."""
+        self._baseline = self.baseline.restored()
+
+    def owns(self, place: Place) -> bool:
+        """Whether it has written to this tensor, or been given another."""
+        tensor, source = place.read(self.layers), self.sources[place]
+        return is_plain(tensor) and is_plain(source) and tensor.data_ptr() != source.data_ptr()
+
+    def edited(self) -> list[Place]:
+        """The tensors to which the user has given other values."""
+        owned = ((place, place.read(self.layers)) for place in self.sources if self.owns(place))
+        return [
+            place
+            for place, tensor in owned
+            if is_edited(tensor, unless_known=True) and not same(tensor, self.sources[place])
+        ]
+
+    def read(self, sources: Mapping[Place, Tensor], extra: Mapping[str, Any], convert: Conversion | None) -> None:
+        """Read other tensors from now on. If they were made by `convert`, the user's edits are converted and kept."""
+        edits = {place: convert(Tensor.detach(place.read(self.layers))) for place in self.edited()} if convert else {}
+        with unmerged(self.module):
+            for place, source in sources.items():
+                tensor, values = place.read(self.layers), edits.get(place, source)
+                if is_plain(tensor) and is_plain(values) and private.can_take_data(tensor, values):
+                    # In place, for the lists and closures that hold it.
+                    alias_class(tensor).share(tensor, values, was_edited=place in edits)
+                else:
+                    place.write(self.layers, alias_of(source) if values is source else values)
+            self.sources = sources
+            self._take_extra_state(extra)
+        self._settle()
+
+    def convert_the_rest(self, convert: Conversion, device: torch.device, dtype: torch.dtype) -> None:
+        """Convert what no snapshot has, such as metrics, and let layers such as RNNs react to a conversion."""
+        placed = {id(place.read(self.layers)) for place in self.sources}
+        if self._layout.reacts_to_conversion:
+            getattr(self.module, private.CONVERT)(lambda tensor: tensor if id(tensor) in placed else convert(tensor))
+        self._layout.set_kind(self.layers, device, dtype)
+        self._settle()
+
+    def take(self, changes: Sequence[Address], source: Layers, index: int, copy_tensor: Conversion) -> None:
+        """Make the changes that were made to `source`, which is the model or stands for it."""
+        values = [address.read(source) for address in changes]
+        are_plain = all(type(value) in IMMUTABLE or value is ABSENT for value in values)
+        changed = {id(value) for address, value in zip(changes, values, strict=True) if address.is_a_tensor_slot}
+        copier = None if are_plain else self.copier(source, index, copy_tensor, changed)
+        for address, value in zip(changes, values, strict=True):
+            if copier and value is not ABSENT:
+                is_a_hook = address.is_structure and address.path[0] != private.CHILDREN
+                value = copier.rebound(value) if is_a_hook else copier(value)
+            address.write(self.layers, value)
+
+    def copier(self, source: Layers, index: int, copy_tensor: Conversion, changed: Iterable[int] = ()) -> Copier:
+        """Copies what refers to the layers and tensors of `source`, so that it refers to this member's."""
+        pairs = [(place.read(source), place.read(self.layers)) for place in self.sources]
+        tensors = TensorMap((pair for pair in pairs if pair[0] is not None and id(pair[0]) not in changed), copy_tensor)
+        return _MemberCopier(known_copies(source, self.layers, tensors), tensors, index)
+
+    def expect_writes(self, address: Address) -> None:
+        """Note that `forward` writes to this tensor in a way that gets past an alias."""
+        for where, tensor in self.baseline.tensors():
+            if where == address and isinstance(tensor, Alias):
+                self._written.append(tensor)
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Note the baseline, and copy each tensor that `forward` will write. A parameter's copy outlasts a reset."""
+        self._baseline = self.baseline
+        for tensor in self._written:
+            if isinstance(tensor, Alias):
+                tensor.own(for_a_layer=True)
+                if isinstance(tensor, nn.Parameter):
+                    layers = [where.layer for where, each in self.baseline.tensors() if each is tensor]
+                    self._baseline = self.baseline.renewed(layers)
+
+    @contextmanager
+    def visiting(self, device: torch.device) -> Iterator[None]:
+        """A block in which its tensors are on `device`. What is written to them there comes back."""
+        at_home = {place: place.read(self.layers) for place in self.sources}
+        with torch.inference_mode(False):
+            moved = {place: each.to(device) for place, each in at_home.items() if each.device != device}
+        for place, tensor in moved.items():
+            place.write(self.layers, tensor)
+        try:
+            yield
+        finally:
+            for place, tensor in moved.items():
+                if private.version(tensor):
+                    at_home[place].copy_(tensor)
+                if place.read(self.layers) is tensor:
+                    place.write(self.layers, at_home[place])
+            for layer in self._layout.recurrent if moved else ():
+                getattr(self.layers[layer], private.CONVERT)(lambda tensor: tensor)  # It has listed the visitors.
+
+    def _take_extra_state(self, extra: Mapping[str, Any]) -> None:
+        for key, state in extra.items():
+            self.layers[id(self._layout.extra[key])].set_extra_state(copy.deepcopy(state))
+
+    def _settle(self) -> None:
+        """Make the tensors that it has written aliases again, so that a reset can go back to their present values."""
+        for place in self.sources:
+            tensor = place.read(self.layers)
+            if type(tensor) in (Tensor, nn.Parameter) and is_plain(tensor):
+                alias_class(tensor).share(tensor, tensor, was_edited=is_edited(tensor, unless_known=True))
+        for layer in self._layout.normalizing:
+            # torch updates the statistics with no sign of a write, but it counts the batch first.
+            buffers = private.own_buffers(self.layers[layer])
+            copy_together(buffers["num_batches_tracked"], [buffers["running_mean"], buffers["running_var"]])
+        self._baseline = None
+
+
+class _MemberCopier(Copier):
+    def __init__(self, known: dict[int, Any], copy_tensor: Callable[[Tensor], Tensor], index: int) -> None:
+        super().__init__(known, copy_tensor)
+        self._index = index
+
+    def _copy(self, value: Any) -> Any:
+        if stands_for_all(value):
+            return members_of(value)[self._index]
+        return self(value.stand_in) if isinstance(value, Withheld) else super()._copy(value)

@@ -1,0 +1,264 @@
+"""Values that stand for one value of each member, in code that runs once for them all."""
+
+import copy
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor, nn
+
+from lightning_snapshot.base.copier import IMMUTABLE
+from lightning_snapshot.base.private import without_subclass_dispatch
+from lightning_snapshot.base.structure import children, leaves, map_leaves, rebuild
+from lightning_snapshot.base.tensors import same
+
+MEMBER = "lightning_snapshot.member"  # In the memo of `copy.deepcopy`, the member for which to copy.
+
+_DESCRIPTIONS = frozenset(
+    "__len__ __hash__ size dim numel nelement element_size is_floating_point is_complex get_device "  # noqa: SIM905
+    "stride storage_offset untyped_storage is_contiguous is_inference is_conj is_neg _is_view "  # torch.compile asks.
+    "_has_compatible_shallow_copy_type new new_empty new_zeros new_ones new_full new_tensor "
+    "empty_like zeros_like ones_like rand_like randn_like full_like".split()
+)
+_VIEWS = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+_LIKE_ANOTHER = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+_MOVES = _LIKE_ANOTHER | frozenset(
+    "detach clone contiguous cpu cuda pin_memory type float double half bfloat16 "  # noqa: SIM905
+    "__getitem__ index_select gather take_along_dim select narrow masked_select flip roll "
+    "view reshape flatten unflatten ravel squeeze unsqueeze t transpose permute movedim moveaxis swapaxes swapdims "
+    "expand broadcast_to repeat tile repeat_interleave split split_with_sizes tensor_split chunk unbind "
+    "cat concat concatenate stack".split()
+)
+_WRITES = frozenset(
+    "__setitem__ copy_ zero_ fill_ masked_fill_ index_fill_ index_copy_ "  # noqa: SIM905
+    "detach_ requires_grad_ squeeze_ unsqueeze_".split()
+)
+
+
+class PerMember(Tensor):
+    """A tensor that keeps each member's own value through detaching, indexing, reshaping and moves.
+
+    Subclasses say what any other function makes of it.
+
+    Attributes:
+        members: Each member's value, oldest first.
+    """
+
+    members: Sequence[Any]
+
+    def single(self) -> Any:
+        """The one value that stands for it in arithmetic."""
+        raise NotImplementedError
+
+    def moved(self, members: Sequence[Tensor], single: Tensor | None) -> PerMember:
+        """One of the same kind, with other values."""
+        raise NotImplementedError
+
+    def shared_part(self) -> Tensor | None:
+        """A value that must be moved and written along with the members'."""
+        return None
+
+    @classmethod
+    def compute(cls, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+        """The result of a function that is no move."""
+        args, kwargs = map_leaves(lambda leaf: leaf.single() if isinstance(leaf, PerMember) else leaf, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        return copy.deepcopy(self.members[memo[MEMBER]].detach()) if MEMBER in memo else self.detach().clone()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.single().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
+        first = args[0] if args else None
+        subjects = [each for each in (first if isinstance(first, list | tuple) else [first]) if isinstance(each, cls)]
+        if name in _DESCRIPTIONS or (attribute and attribute not in _VIEWS) or (name in _LIKE_ANOTHER and not subjects):
+            with without_subclass_dispatch():
+                return func(*args, **kwargs)
+        if subjects and (name in _WRITES or name == "__set__"):
+            return _write(subjects[0], name, args[1:], kwargs)
+        kinds = {type(leaf) for _, leaf in leaves((args, kwargs)) if isinstance(leaf, PerMember)}
+        if subjects and (attribute or name in _MOVES) and (len(kinds) == 1 or name in _LIKE_ANOTHER):
+            return _move(subjects[0], func, args, kwargs)
+        return cls.compute(func, name, args, kwargs)
+
+
+def own_value(value: Any, member: int) -> Any:
+    """`value`, with a member's own in place of everything that stands for all members'."""
+    return map_leaves(lambda leaf: members_of(leaf)[member] if stands_for_all(leaf) else leaf, value)
+
+
+def stands_for_all(value: Any) -> bool:
+    """Whether `members_of` takes `value`."""
+    return type(value) is Each or isinstance(value, PerMember)
+
+
+def members_of(value: Any) -> Sequence[Any]:
+    """Each member's own."""
+    return vars(value)["members"]  # type: ignore[no-any-return]
+
+
+def _shared_parts(value: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.shared_part() if isinstance(leaf, PerMember) else leaf, value)
+
+
+def _move(subject: PerMember, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def apply(args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    results = [apply(*own_value((args, kwargs), member)) for member in range(len(subject.members))]
+    if all(result is before for result, before in zip(results, subject.members, strict=True)):
+        return subject
+    single = None if subject.shared_part() is None else apply(*_shared_parts((args, kwargs)))
+    if isinstance(results[0], tuple):
+        parts = zip(zip(*results, strict=True), single or [None] * len(results[0]), strict=True)
+        return tuple(subject.moved(*part) for part in parts)
+    return subject.moved(results, single) if isinstance(results[0], Tensor) else results[0]
+
+
+def _write(subject: PerMember, name: str, args: Any, kwargs: Any) -> Any:
+    def apply(tensor: Tensor, args: Any, kwargs: Any) -> None:
+        if name == "__set__":
+            tensor.data = args[0]
+        else:
+            getattr(tensor, name)(*args, **kwargs)  # By name, so that an alias takes its copy.
+
+    if name != "__set__" or args[0] is not subject:
+        for member, tensor in enumerate(subject.members):
+            apply(tensor, *own_value((args, kwargs), member))
+        if subject.shared_part() is not None:
+            with without_subclass_dispatch():
+                apply(subject, *_shared_parts((args, kwargs)))
+    return None if name.startswith("__") else subject
+
+
+class Guard(PerMember):
+    """Has a member's shape, dtype and device, but arithmetic on it is an error unless all members' values are equal.
+
+    Attributes:
+        problem: The error's text, or ``None`` if arithmetic may have the newest member's value.
+    """
+
+    problem: str | None
+
+    @staticmethod
+    def of(members: Sequence[Any], problem: str | None, device: torch.device | None = None) -> Guard:
+        """A guard for tensors, or for numbers."""
+        like = members[-1] if isinstance(members[-1], Tensor) else torch.empty(())
+        with torch.inference_mode(False):
+            guard = (
+                torch.empty((), dtype=like.dtype, device=device or like.device).expand(like.shape).as_subclass(Guard)
+            )
+        guard.members, guard.problem = members, problem
+        return guard
+
+    def single(self) -> Any:
+        *older, newest = self.members
+        is_a_tensor = isinstance(newest, Tensor)
+        if self.problem and not (
+            is_a_tensor and all(isinstance(each, Tensor) and same(each, newest) for each in older)
+        ):
+            raise RuntimeError(self.problem)
+        return newest.to(self.device) if is_a_tensor else torch.tensor(newest)
+
+    def moved(self, members: Sequence[Tensor], single: Tensor | None) -> Guard:
+        return Guard.of(members, self.problem, self.device if members[-1].device == self.members[-1].device else None)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a tensor of shape {tuple(self.shape)} that differs between members>"
+
+
+def _in_a_worker(shape: torch.Size, dtype: torch.dtype) -> Guard:
+    like = torch.empty((), dtype=dtype).expand(shape)
+    return Guard.of([None, like], "A data loader's worker cannot use weights that differ between members.")
+
+
+# A `collate_fn` that is a method takes the whole model to each worker.
+ForkingPickler.register(Guard, lambda guard: (_in_a_worker, (guard.shape, guard.dtype)))
+
+
+class Withheld(nn.Parameter):
+    """One of the model's own parameters, while a list or a closure that holds it must get `stand_in` instead."""
+
+    stand_in: Tensor
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = map_leaves(lambda leaf: leaf.stand_in if type(leaf) is cls else leaf, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def used_outside(name: str) -> str:
+    """The error for a value of the model's that differs between members."""
+    owner = name.split(".")[0] if "." in name else "..."
+    return (
+        f"The model used {name}, which differs between members, outside the call that is averaged. That "
+        "would score one member in place of the ensemble. Set `target` to the submodule or submodules that it calls, "
+        f'such as `target="{owner}"`. If the use is harmless, such as a logged L2 term, `outside_target="newest"` '
+        "gives it the newest member's values."
+    )
+
+
+class Each:
+    """Passes for an object of which each member has its own. Reads, writes and calls go to all of those."""
+
+    def __init__(self, members: Sequence[Any], problem: str | None) -> None:
+        vars(self).update(members=members, problem=problem)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(members_of(self)[-1])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._each(lambda own, _: getattr(own, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._each(lambda own, member: setattr(own, name, own_value(value, member)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._each(lambda own, member: own(*own_value(args, member), **own_value(kwargs, member)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._each(lambda own, _: own[key])
+
+    def __iter__(self) -> Any:
+        items = self._each(lambda own, _: list(own))
+        if type(items) is Each:
+            raise RuntimeError(vars(self)["problem"])
+        return iter(items)
+
+    def __len__(self) -> int:
+        return int(self._each(lambda own, _: len(own)))
+
+    def __bool__(self) -> bool:
+        return bool(self._each(lambda own, _: bool(own)))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return Each, (members_of(self), vars(self)["problem"])
+
+    def _each(self, function: Callable[[Any, int], Any]) -> Any:
+        return combined([function(own, member) for member, own in enumerate(members_of(self))], vars(self)["problem"])
+
+
+def combined(values: Sequence[Any], problem: str | None) -> Any:
+    """One value that stands for the members' `values`. Using a part in which they differ raises `problem`."""
+    newest = values[-1]
+    if all(value is newest or (type(value) is type(newest) in IMMUTABLE and value == newest) for value in values):
+        return newest
+    if isinstance(newest, Tensor | int | float):
+        return Guard.of(values, problem)
+    items = [children(value) for value in values]
+    if items[-1] is not None and all(each is not None and each.keys() == items[-1].keys() for each in items):
+        return rebuild(newest, {key: combined([each[key] for each in items if each], problem) for key in items[-1]})
+    return Guard.of(values, problem) if type(newest) in IMMUTABLE else Each(values, problem)

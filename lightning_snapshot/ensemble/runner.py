@@ -1,0 +1,175 @@
+"""The three ways in which the members are run: by a direct call, by the model inside `applied()`, and into a graph."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.copier import NotCopied
+from lightning_snapshot.base.replica import Layers, alias_of
+from lightning_snapshot.ensemble.banks import Conversion
+from lightning_snapshot.ensemble.calls import Calls, applier_of, mark_applied
+from lightning_snapshot.ensemble.following import Settings
+from lightning_snapshot.ensemble.front import Front
+from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.member import Member
+from lightning_snapshot.ensemble.places import Place
+from lightning_snapshot.ensemble.skeleton import Skeleton
+
+type Kind = tuple[torch.device, torch.dtype]
+
+
+class Runner(NotCopied):
+    """Begins and ends each series of calls. A series starts from the model's present settings, with no state.
+
+    Attributes:
+        kind: The ensemble's device and dtype.
+    """
+
+    def __init__(self, layout: Layout, calls: Calls, skeleton: Skeleton, kind: Kind, *, guarding: bool) -> None:
+        self.kind, self._layout, self._calls, self._team, self._skeleton = kind, layout, calls, calls.team, skeleton
+        self._model, self._guarding, self._settings = layout.layers[layout.root], guarding, Settings(layout)
+        self._spare: tuple[Member, Front] | None = None
+        self._block: ExitStack | None = None
+        self._running, self._counting, self._turn = 0, threading.Lock(), threading.RLock()
+        self._was_traced = False
+
+    def direct[T](self, action: Callable[[Layers], T], *, with_a_front: bool) -> T:
+        """Run `action` as a series of its own, or as part of the open block. It gets the front's modules."""
+        if self._block:
+            return action(self._layout.layers)
+        if self._team.written or self._team.visited or self._layout.assigned_by_forward:
+            with self._turn:  # Threads would share the state that `forward` keeps on the members.
+                return self._counted(action, with_a_front)
+        return self._counted(action, with_a_front)
+
+    def _counted[T](self, action: Callable[[Layers], T], with_a_front: bool) -> T:
+        with self._counting:
+            if not self._running:
+                self.catch_up()
+            if with_a_front and not self._spare:
+                self._spare = self._spare_front(self._calls)
+            spare, front = self._spare or (None, None)
+            if not self._running:
+                self._team.begin(front, spare and spare.baseline)
+            self._running += 1
+        try:
+            return action(spare.layers if spare else {})
+        finally:
+            with self._counting:
+                self._running -= 1
+                if not self._running:
+                    self._team.end()
+                    if spare:
+                        spare.reset()
+
+    def catch_up(self) -> None:
+        """Take what has been done to the model and the members since the last series."""
+        team = self._team
+        if not team.is_supervised or team.damage:
+            team.keep_changes()
+        elif self._was_traced:
+            for member in team.members:
+                member.reset()
+        if self._settings.have_changed() and applier_of(self._model) is None:
+            self._skeleton.check()
+            if self._settings.pass_on(team.members, team.written):
+                self._spare = None
+
+    @property
+    def is_applied(self) -> bool:
+        """Whether a block is open."""
+        return self._block is not None
+
+    @contextmanager
+    def applied(self, convert: Callable[[Conversion], object]) -> Iterator[None]:
+        """A block in which the model is the front. `convert` is called in place of a conversion of the model."""
+        if self._block:
+            yield
+            return
+        if applier_of(self._model) is not None:
+            raise RuntimeError("The model already stands for another ensemble. Leave that `applied()` block first.")
+        self._convert = convert
+        self._open()
+        try:
+            yield
+        finally:
+            self._close()
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """A block in which the members get other tensors. Their state ends there."""
+        was_applied, self._spare = self.is_applied, None
+        self._close()
+        self.catch_up()
+        try:
+            yield
+        finally:
+            if was_applied:
+                self._open()
+
+    def _open(self) -> None:
+        self.catch_up()
+        layers, targets = self._layout.layers, set(self._calls.targets)
+        with ExitStack() as block:
+            block.callback(mark_applied(self._model, self))
+            front = self._calls.front(layers, self._front_kind(), guarding=self._guarding)
+            block.callback(front.close)
+            for key, layer in layers.items():
+                if not targets.isdisjoint(map(id, layer.modules())):
+                    front.intercept(key, private.CONVERT, partial(self._converted, layer))
+            self._team.begin(front, self._layout.watch(layers))
+            block.callback(self._team.end)
+            self._block = block.pop_all()
+
+    def _close(self) -> None:
+        block, self._block = self._block, None
+        if block:
+            block.close()
+
+    def _converted(self, layer: nn.Module, _: object, /, fn: Conversion, recurse: bool = True) -> nn.Module:
+        self._convert(fn)
+        return layer
+
+    def _front_kind(self) -> Kind:
+        return self._team.homes[0] or self.kind[0], self.kind[1]
+
+    def _spare_front(self, calls: Calls) -> tuple[Member, Front]:
+        """A replica for the code around the targets, so that a direct call leaves the user's model alone."""
+        spare = calls.team.members[-1].copy(alias_of)
+        return spare, calls.front(spare.layers, self._front_kind(), guarding=self._guarding)
+
+    @torch.compiler.assume_constant_result
+    def prepare_to_be_traced(self, with_a_front: bool) -> bool:
+        """Whether a graph gives what a direct call does. torch.compile runs this once, as plain Python."""
+        if self._block or self._team.written or self._team.visited or len(self._calls.targets) > 1:
+            return False
+        self.direct(lambda _: None, with_a_front=with_a_front)
+        self._was_traced = True
+        return not (with_a_front and self._layout.assigned_by_forward)
+
+    def traced_front(self) -> Layers:
+        """The front's modules, after `prepare_to_be_traced`."""
+        return self._spare[0].layers if self._spare else {}
+
+    def exported(
+        self, action: Callable[[Calls, Layers], Any], sources: Sequence[Mapping[Place, Tensor]], *, with_a_front: bool
+    ) -> Any:
+        """Run `action` on replicas of the members that read `sources`, which torch.export has made placeholders."""
+        self.catch_up()
+        team, shared = self._team, list[Tensor]()
+        members = [
+            member.for_export(own, team.written, shared) for member, own in zip(team.members, sources, strict=True)
+        ]
+        calls, versions = self._calls.with_team(team.with_members(members)), list(map(private.version, shared))
+        spare, front = self._spare_front(calls) if with_a_front else (None, None)
+        calls.team.begin(front, spare and spare.baseline)
+        output = action(calls, spare.layers if spare else {})
+        if list(map(private.version, shared)) != versions:
+            raise RuntimeError("`forward` writes to a tensor of the model. Call the ensemble once before exporting it.")
+        return output

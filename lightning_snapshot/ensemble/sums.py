@@ -1,0 +1,172 @@
+"""The average of one part of the members' outputs, built up as each member finishes.
+
+Each is used up by the time that `add` returns, since under CUDA graphs the next member overwrites it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_snapshot.base.private import assert_async
+from lightning_snapshot.base.structure import Path, map_tensors, rebuild, replaced, tensors_in
+from lightning_snapshot.base.tensors import wide
+from lightning_snapshot.ensemble import averaging
+from lightning_snapshot.ensemble.carried import Carried, Origin
+from lightning_snapshot.ensemble.outputs import NAME_A_TARGET, gaussian_pair, items_like, narrowed, where
+from lightning_snapshot.ensemble.per_member import Guard
+
+
+class Sum(Protocol):
+    """Takes each member's value, oldest first. A share may be 0."""
+
+    def add(self, value: Any, share: float) -> None: ...
+
+    def result(self) -> Any: ...
+
+
+def copied(output: Any) -> Any:
+    """`output` in memory that no member will write to."""
+    return map_tensors(Tensor.clone, output)
+
+
+class Dropped:
+    """A part that the user does not want."""
+
+    def add(self, value: Any, share: float) -> None:
+        pass
+
+    def result(self) -> None:
+        return None
+
+
+class Collected:
+    """A part whose average needs all values at once. `finish` gets those and the shares."""
+
+    def __init__(self, finish: Callable[[list[Any], list[float]], Any]) -> None:
+        self._finish = finish
+        self._values: list[Any] = []
+        self._shares: list[float] = []
+
+    def add(self, value: Any, share: float) -> None:
+        self._values.append(copied(value))
+        self._shares.append(share)
+
+    def result(self) -> Any:
+        return self._finish(self._values, self._shares)
+
+
+class Container:
+    """A container like `first`, with a sum for each item."""
+
+    def __init__(self, first: Any, sums: dict[Any, Sum], path: Path) -> None:
+        self._like, self._sums, self._path = map_tensors(lambda _: _NO_TENSOR, first), sums, path
+
+    def add(self, value: Any, share: float) -> None:
+        for key, item in items_like(value, self._sums, self._path).items():
+            self._sums[key].add(item, share)
+
+    def result(self) -> Any:
+        return rebuild(self._like, {key: each.result() for key, each in self._sums.items()})
+
+
+_NO_TENSOR = torch.empty(0)
+
+
+def _check_shape(value: Any, shape: torch.Size, path: Path) -> None:
+    if not isinstance(value, Tensor) or value.shape != shape:
+        found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(f"The members' {where(path)} cannot be paired: {tuple(shape)} and {found}. {NAME_A_TARGET}")
+
+
+class Fractional:
+    """A floating-point tensor like `first`, which is averaged in at least float32."""
+
+    def __init__(self, first: Tensor, running: averaging.Running[Tensor], path: Path) -> None:
+        self._shape, self._dtype, self._running, self._path = first.shape, first.dtype, running, path
+        self._wide = wide(first.dtype)
+
+    def add(self, value: Any, share: float) -> None:
+        _check_shape(value, self._shape, self._path)
+        if share:
+            self._running.add(value if value.dtype is self._wide else value.to(self._wide), share)
+
+    def result(self) -> Tensor:
+        return narrowed(self._running.result(), self._dtype)
+
+
+class Median:
+    """`averaging.median`, which needs all values, in the form of a running average."""
+
+    def __init__(self) -> None:
+        self._collected = Collected(lambda values, shares: averaging.median(torch.stack(values), _uneven(shares)))
+
+    def add(self, value: Tensor, share: float) -> None:
+        self._collected.add(value, share)
+
+    def result(self) -> Tensor:
+        return self._collected.result()  # type: ignore[no-any-return]
+
+
+def _uneven(shares: Sequence[float]) -> averaging.Shares:
+    return None if min(shares) == max(shares) else shares
+
+
+class Agreed:
+    """An integer tensor like `first`. It has no average unless all members agree on it."""
+
+    def __init__(self, first: Tensor, path: Path) -> None:
+        self._first, self._path = first.clone(), path
+
+    def add(self, value: Any, share: float) -> None:
+        _check_shape(value, self._first.shape, self._path)
+        if torch.compiler.is_compiling():
+            assert_async((value == self._first).all(), "The members disagree on an integer output.")
+        elif not torch.equal(value, self._first):
+            raise ValueError(
+                f"The members' {where(self._path)} is {value.dtype} and they disagree on it, so it has no average. "
+                f"{NAME_A_TARGET} Or give its key a callable in `average`."
+            )
+
+    def result(self) -> Tensor:
+        return self._first
+
+
+class MeanAndVariance:
+    """A container with a mean and a variance, which become the mixture's. `rest` averages it in other respects."""
+
+    def __init__(self, rest: Sum, is_kept: Callable[[Path], bool]) -> None:
+        self._rest, self._is_kept, self._gaussian = rest, is_kept, averaging.Gaussian()
+
+    def add(self, value: Any, share: float) -> None:
+        self._rest.add(value, share)
+        tensors = {path: tensor for path, tensor in tensors_in(value).items() if self._is_kept(path)}
+        mean, variance = gaussian_pair(tensors)
+        self._path, self._dtype = variance, tensors[variance].dtype
+        if share:
+            self._gaussian.add((tensors[mean].to(wide(self._dtype)), tensors[variance].to(wide(self._dtype))), share)
+
+    def result(self) -> Any:
+        return replaced(self._rest.result(), self._path, narrowed(self._gaussian.result()[1], self._dtype))
+
+
+def carrying(make: Callable[[Tensor], Sum], origins: frozenset[Origin]) -> Sum:
+    """The sum that `make` gives for the first value, with each member's own value kept in the result.
+
+    Features that have no average can still go on to the next target, so their error waits until they are used.
+    """
+
+    def finish(values: list[Tensor], shares: list[float]) -> Tensor:
+        try:
+            total = make(values[0])
+            for value, share in zip(values, shares, strict=True):
+                total.add(value, share)
+        except ValueError as error:
+            if not origins:
+                raise
+            return Guard.of(values, str(error))
+        mean: Tensor = total.result()
+        return Carried.of(mean, values, origins) if mean.is_floating_point() or mean.is_complex() else mean
+
+    return Collected(finish)

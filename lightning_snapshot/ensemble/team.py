@@ -1,0 +1,186 @@
+"""Running the members, and keeping them in step with the code around them."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_snapshot.base.copier import NotCopied
+from lightning_snapshot.base.names import listed
+from lightning_snapshot.base.replica import alias_of
+from lightning_snapshot.base.structure import map_tensors, tensors_in
+from lightning_snapshot.base.tensors import is_tracing
+from lightning_snapshot.ensemble.audit import MODEL, Audit, SharedWrite, noticing_randomness
+from lightning_snapshot.ensemble.carried import Origin
+from lightning_snapshot.ensemble.front import Front
+from lightning_snapshot.ensemble.inputs import Inputs, copy_for, refuse_lost_writes
+from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.member import Member
+from lightning_snapshot.ensemble.per_member import stands_for_all
+from lightning_snapshot.ensemble.watch import Address, Watch
+
+
+class Team(NotCopied):
+    """The members, and what they have written since `begin`.
+
+    Args:
+        layout: The model's.
+        members: The members, oldest first.
+        homes: The device that each stays on, if it has one of its own.
+
+    Attributes:
+        visited: With `offload`, the device to which each member goes for its run.
+        written: The attributes, each with its module's key, that the members' own code has been seen to write.
+        is_supervised: Whether the members run and change only through this object.
+        samples: See `refuse_mixed`.
+    """
+
+    def __init__(self, layout: Layout, members: list[Member], homes: Sequence[torch.device | None]) -> None:
+        self.members, self._layout, self.homes = members, layout, homes
+        self.visited: torch.device | None = None
+        self.written: set[tuple[int, str]] = set()
+        self.samples: set[Origin] = set()
+        self.is_supervised = True
+        self.damage: str | None = None
+        self.audited: set[Hashable] = set()
+        self._front: Front | None = None
+        self._has_changed = False
+
+    def with_members(self, members: list[Member]) -> Team:
+        """A team like this one."""
+        team = Team(self._layout, members, self.homes)
+        team.visited = self.visited
+        return team
+
+    def begin(self, front: Front | None, watch: Watch | None) -> None:
+        """Start a series of calls. What `watch` sees `front` change reaches the members, and it sees their writes."""
+        for member in self.members:
+            member.prepare()
+        self._front, self._front_watch, self._watch = front, watch, self.members[-1].baseline
+        self._has_changed = False
+
+    def end(self) -> None:
+        """Have the members forget what was written to them since `begin`."""
+        if self._has_changed or not self.is_supervised or (self._front and self._watch.has_changed()):
+            for member in self.members:
+                member.reset()
+        self._front = self._front_watch = None
+        self.samples.clear()
+
+    def refuse_stray_writes(self, strays: Sequence[Address]) -> None:
+        """Raise, now and from now on, if a member has written to memory that it shares."""
+        if strays:
+            self.damage = (
+                f"{listed(map(self._layout.name_of, strays))} was changed through a view or a function of `torch`, "
+                "and so were the ensemble's own tensors. Write through `.data` or an in-place method, which copy it "
+                "first, and build the ensemble again."
+            )
+        if self.damage:
+            raise RuntimeError(self.damage)
+
+    def keep_changes(self) -> None:
+        """Make what the user has done to the members part of their baseline."""
+        self.refuse_stray_writes([address for member in self.members for address in member.stray_writes()])
+        for member in self.members:
+            member.keep_changes()
+
+    def before_call(self) -> None:
+        """Pass on to the members what the front's code has changed."""
+        front, watch = self._front, self._front_watch
+        if front and watch and watch.has_changed():
+            changes = watch.changes()
+            # An alias would not stop every write, so a value that `forward` writes is each member's own from the start.
+            is_state = any((address.layer, address.attribute) in self.written for address in changes)
+            for index, member in enumerate(self.members):
+                member.take(changes, front.layers, index, Tensor.clone if is_state else alias_of)
+            self._front_watch, self._watch, self._has_changed = watch.renewed(), self._watch.renewed(), True
+
+    def after_call(self) -> None:
+        """Show the front what the members have written. They all run the same code, so the newest is looked at."""
+        watch = self._watch
+        if watch.has_changed():
+            self._has_changed = True
+            self.refuse_stray_writes(watch.stray_writes())
+            changes = watch.changes()
+            self.written.update((each.layer, each.attribute) for each in changes if each.attribute != "training")
+            if self._front and self._front_watch:
+                self._front.show(address for address in changes if not address.is_structure)
+                self._front_watch, self._watch = self._front_watch.renewed(), watch.renewed()
+
+    def set_mode(self, key: int, mode: bool) -> None:
+        """Call `train` on each member's module, which may merge or clear something, in place of the front's."""
+        self.before_call()
+        for member in self.members:
+            member.layers[key].train(mode)
+        self.after_call()
+
+    def mark_audited(self, first: FirstCall) -> None:
+        """Note that no further call of this kind needs an audit."""
+        self.audited.add(first.signature)
+
+    def run(self, key: int, inputs: Inputs, first: FirstCall | None, index: int) -> Any:
+        """One member's output from the module with this key."""
+        member, home = self.members[index], self.homes[index]
+        layer, (args, kwargs) = member.layers[key], inputs
+        if len(args) == 1 and type(args[0]) is Tensor and not (kwargs or home or self.visited or first):
+            return layer(args[0].clone())  # The common call, in which microseconds show.
+        if first and len(first.done) < 2:
+            return self._run_audited(key, inputs, index, first)
+        own = self._inputs_for(inputs, index)
+        with member.visiting(self.visited) if self.visited else nullcontext():
+            return self._delivered(layer, inputs, own, index, layer(*own.args, **own.kwargs))
+
+    def _run_audited(self, key: int, inputs: Inputs, index: int, first: FirstCall) -> Any:
+        member = self.members[index]
+        layer = member.layers[key]
+        while True:
+            before, own = self._layout.watch(member.layers), self._inputs_for(inputs, index)
+            device = next((tensor.device for tensor in tensors_in(own).values()), torch.device("cpu"))
+            try:
+                with member.visiting(self.visited) if self.visited else nullcontext():
+                    first.audit.label(
+                        index, {place.name: place.read(member.layers) for place in self._layout.differing}
+                    )
+                    with noticing_randomness(device) if not first.done and len(self.members) > 1 else nullcontext():
+                        output = first.audit.run(index, partial(layer, *own.args, **own.kwargs), before.tensors())
+            except SharedWrite as write:
+                before.restored()
+                self.written.add((write.address.layer, write.address.attribute))
+                for each in self.members:
+                    each.expect_writes(write.address)
+                self._has_changed = True
+            else:
+                first.done.append(index)
+                return self._delivered(layer, inputs, own, index, output)
+
+    def _inputs_for(self, inputs: Inputs, index: int) -> Inputs:
+        def rebind(code: Any) -> Any:
+            source = self._front.layers if self._front else self._layout.layers
+            return self.members[index].copier(source, index, alias_of).rebound(code)
+
+        return copy_for(inputs, index, len(self.members), self.homes[index], rebind)
+
+    def _delivered(self, layer: Any, given: Inputs, used: Inputs, index: int, output: Any) -> Any:
+        if not is_tracing():
+            refuse_lost_writes(layer, index, given, used)
+        if self.homes[index] is None:
+            return output
+        tensors = (tensor for tensor in tensors_in(given).values() if not stands_for_all(tensor))
+        device = next((tensor.device for tensor in tensors), self.homes[0])
+        return map_tensors(lambda tensor: tensor.to(device), output)
+
+
+class FirstCall:
+    """The audit of one call. Two members are enough to show that one uses what another has left.
+
+    Args:
+        signature: What kind of call it is.
+        own: By name, the model's own tensors.
+    """
+
+    def __init__(self, signature: Hashable, own: Mapping[str, Tensor]) -> None:
+        self.audit, self.done, self.signature = Audit(), list[int](), signature
+        self.audit.label(MODEL, own)

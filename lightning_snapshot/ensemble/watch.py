@@ -1,0 +1,289 @@
+"""Noticing what has been written to a tree of modules, and undoing it."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from operator import getitem, is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.copier import IMMUTABLE, is_shared
+from lightning_snapshot.base.copy_on_write import Alias
+from lightning_snapshot.base.replica import Layers
+from lightning_snapshot.base.structure import Path
+from lightning_snapshot.base.tensors import is_plain
+
+ABSENT = sentinel("ABSENT")
+
+_LONG = 256  # Of a longer container, such as a vocabulary or a list of outputs, only the length is watched.
+_HOOKS_AND_CHILDREN = (private.CHILDREN, *private.FORWARD_HOOKS, *private.HOOK_OPTIONS)
+_TENSORS = (private.PARAMETERS, private.BUFFERS)
+_INTERNAL = private.MODULE_ATTRIBUTES - {"training"}
+
+
+class Address(NamedTuple):
+    """A place in a module's attributes, or in what those hold. It is the same in all of a model's replicas.
+
+    Attributes:
+        layer: The module's key.
+        path: The keys that lead from the module to a container. An object counts as the dict of its attributes.
+        key: A key of that container if it is a dict. Otherwise an index, which stands for the items from there on.
+    """
+
+    layer: int
+    path: Path
+    key: Any
+
+    @property
+    def attribute(self) -> str:
+        """The name under which the module has it, or has what holds it."""
+        return str(self.path[0] if self.path and not self.is_a_tensor_slot else self.key)
+
+    @property
+    def is_a_tensor_slot(self) -> bool:
+        """Whether it is the place of a parameter or a buffer."""
+        return len(self.path) == 1 and self.path[0] in _TENSORS
+
+    @property
+    def is_structure(self) -> bool:
+        """Whether it is the place of a hook or a submodule."""
+        return bool(self.path) and self.path[0] in _HOOKS_AND_CHILDREN
+
+    def holder(self, layers: Layers) -> Any:
+        """The container, or `ABSENT` if `layers` has none there."""
+        holder: Any = vars(layers[self.layer])
+        try:
+            for key in self.path:
+                holder = _contents(holder[key])
+        except LookupError, TypeError:
+            return ABSENT
+        return holder
+
+    def read(self, layers: Layers) -> Any:
+        """What `layers` has there, which may be `ABSENT`."""
+        holder = self.holder(layers)
+        if isinstance(holder, dict):
+            return dict.get(holder, self.key, ABSENT)
+        return holder[self.key :] if isinstance(holder, list | tuple) else holder if holder is ABSENT else list(holder)
+
+    def write(self, layers: Layers, value: Any) -> None:
+        """Put `value` there."""
+        put(self.holder(layers), self.key, value)
+
+
+def put(holder: Any, key: Any, value: Any) -> None:
+    """Write to a container at a `key` as `Address` has them."""
+    if isinstance(holder, dict):
+        if value is ABSENT:
+            holder.pop(key, None)
+        else:
+            holder[key] = value
+    elif value is ABSENT or holder is ABSENT or isinstance(holder, tuple):
+        return
+    elif isinstance(holder, list):
+        holder[key:] = value
+    else:
+        holder.clear()
+        (holder.update if isinstance(holder, set) else holder.extend)(value)
+
+
+def _contents(value: Any) -> Any:
+    return value if isinstance(value, dict | list | tuple | set | deque) else vars(value)
+
+
+class _Container(NamedTuple):
+    path: Path
+    holder: Any
+    before: Any  # A dict or a list of what it held.
+
+    def changed_keys(self) -> list[Any]:
+        holder, before = self.holder, self.before
+        if isinstance(holder, dict):
+            now = dict(dict.items(holder))
+            return [key for key in now | before if now.get(key, ABSENT) is not before.get(key, ABSENT)]
+        unchanged = [*map(is_, holder, before, strict=False), False].index(False)
+        return [] if unchanged == len(holder) == len(before) else [unchanged if isinstance(holder, list) else 0]
+
+
+class _Tensor(NamedTuple):
+    path: Path
+    key: Any
+    tensor: Tensor
+    kind: type
+    memory: Tensor
+    version: int
+
+    def has_moved(self) -> bool:
+        return self.tensor.data_ptr() != self.memory.data_ptr()
+
+    def was_written(self) -> bool:
+        return bool(private.version(self.tensor) != self.version)
+
+
+class _Check:
+    """The quick way to tell that nothing has changed. It runs at each call, so each loop is a `map` that stays in C."""
+
+    def __init__(self, columns: Iterable[list[Any]]) -> None:
+        self.columns = list(columns)
+
+    @classmethod
+    def joined(cls, checks: Iterable[_Check]) -> _Check:
+        return cls(map(list, map(chain.from_iterable, zip(*(check.columns for check in checks), strict=True))))
+
+    def holds(self) -> bool:
+        holders, keys, values, containers, lengths, tensors, addresses, versions = self.columns
+        try:
+            return (
+                list(map(len, containers)) == lengths
+                and all(map(is_, map(getitem, holders, keys, strict=True), values, strict=True))
+                and list(map(Tensor.data_ptr, tensors)) == addresses
+                and list(map(private.version, tensors)) == versions
+            )
+        except LookupError:
+            return False
+
+
+class _LayerRecord:
+    """What one module holds, short of other modules and of containers that are in `seen`."""
+
+    def __init__(self, layer: nn.Module, seen: set[int], skipped: frozenset[str], *, with_tensors: bool) -> None:
+        self.containers: list[_Container] = []
+        self.tensors: list[_Tensor] = []
+        self._entries: list[tuple[Any, Any, Any]] = []
+        self._seen = seen
+        attributes = vars(layer)
+        self._add((), attributes, [item for item in attributes.items() if item[0] not in skipped])
+        for name in (*_HOOKS_AND_CHILDREN, *(_TENSORS if with_tensors else ())):
+            self._add((name,), attributes[name], attributes[name].items())
+        sized = [each.holder for each in self.containers if each.before or each.path[0] not in private.HOOK_OPTIONS]
+        tensors = [each.tensor for each in self.tensors]
+        self.check = _Check(
+            [
+                *([entry[column] for entry in self._entries] for column in range(3)),
+                *(sized, list(map(len, sized))),
+                *(tensors, list(map(Tensor.data_ptr, tensors)), [each.version for each in self.tensors]),
+            ]
+        )
+
+    def _add(self, path: Path, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
+        if not isinstance(holder, tuple):
+            self._seen.add(id(holder))
+            before = dict(dict.items(holder)) if isinstance(holder, dict) else list(holder)
+            self.containers.append(_Container(path, holder, before))
+        is_shallow = bool(path) and path[0] in _HOOKS_AND_CHILDREN
+        for key, value in items:
+            if not isinstance(holder, tuple):
+                self._entries.append((holder, key, value))
+            if not (type(value) in IMMUTABLE or is_shallow or id(value) in self._seen):
+                self._visit(path, key, value, holder)
+
+    def _visit(self, path: Path, key: Any, value: Any, parent: Any) -> None:
+        if isinstance(value, Tensor):
+            if is_plain(value) and not value.is_inference():
+                index = key if isinstance(parent, dict) else 0
+                memory = Tensor.detach(value)
+                self.tensors.append(_Tensor(path, index, value, type(value), memory, private.version(value)))
+        elif isinstance(value, tuple) or _has_contents(value):
+            holder = _contents(value)
+            if id(holder) in self._seen:
+                return
+            if len(holder) > _LONG or isinstance(holder, set):
+                self._add((*path, key), holder, ())
+            else:
+                self._add((*path, key), holder, dict.items(holder) if isinstance(holder, dict) else enumerate(holder))
+
+
+def _has_contents(value: Any) -> bool:
+    """Whether `value` is a container, or an object with attributes, of which each replica has its own copy."""
+    if type(value) is not value.__class__ or is_shared(value):  # The first holds for a proxy.
+        return False
+    return isinstance(value, dict | list | set | deque) or bool(type(value).__dictoffset__)
+
+
+class Watch:
+    """The state of some modules at one time.
+
+    Args:
+        layers: The modules to watch.
+        others: Modules that are not watched, even where those hold them.
+        with_tensors: Whether to watch the parameters and buffers.
+        skipped: Names of attributes not to watch.
+    """
+
+    def __init__(
+        self, layers: Layers, others: Iterable[nn.Module], *, with_tensors: bool = True, skipped: Iterable[str] = ()
+    ) -> None:
+        self._layers, self._with_tensors, self._skipped = layers, with_tensors, _INTERNAL.union(skipped)
+        self._modules = frozenset(map(id, (*layers.values(), *others)))
+        self._records: dict[int, _LayerRecord] = {}
+        self._record(layers)
+
+    def has_changed(self) -> bool:
+        """Whether there are `changes`."""
+        return not self._check.holds()
+
+    def changes(self, *, in_place: bool = True) -> list[Address]:
+        """Where the modules now differ. `in_place` says whether a tensor that has been written counts."""
+        found: dict[Address, None] = {}
+        for layer, record in self._changed_records():
+            for container in record.containers:
+                keys = [key for key in container.changed_keys() if container.path or key not in self._skipped]
+                found |= dict.fromkeys(Address(layer, container.path, key) for key in keys)
+            written = (each for each in record.tensors if in_place and (each.has_moved() or each.was_written()))
+            found |= dict.fromkeys(Address(layer, each.path, each.key) for each in written)
+        return list(found)
+
+    def stray_writes(self) -> list[Address]:
+        """Where an alias has been written without taking its copy."""
+        return [
+            Address(layer, each.path, each.key)
+            for layer, record in self._changed_records()
+            for each in record.tensors
+            if isinstance(each.tensor, Alias) and not each.has_moved() and each.was_written()
+        ]
+
+    def tensors(self) -> Iterator[tuple[Address, Tensor]]:
+        """The dense tensors that the modules held."""
+        for layer, record in self._records.items():
+            yield from ((Address(layer, each.path, each.key), each.tensor) for each in record.tensors)
+
+    def renewed(self, layers: Iterable[int] | None = None) -> Watch:
+        """A watch that has the present state of these layers, by default of all that have changed."""
+        keys = [key for key, _ in self._changed_records()] if layers is None else list(layers)
+        if not keys:
+            return self
+        result = copy.copy(self)
+        result._records = dict(self._records)
+        result._record(keys)
+        return result
+
+    def restored(self) -> Watch:
+        """Undo the changes, short of writes to tensors that were no aliases. Returns the watch to go on with."""
+        written = []
+        for layer, record in self._changed_records():
+            for container in record.containers:
+                for key in container.changed_keys():
+                    before = container.before
+                    put(container.holder, key, before.get(key, ABSENT) if isinstance(before, dict) else before[key:])
+            for each in record.tensors:
+                if issubclass(each.kind, Alias) and each.has_moved():
+                    with torch.inference_mode(False):
+                        each.kind.share(each.tensor, each.memory)
+            if any(each.was_written() for each in record.tensors):
+                written.append(layer)
+        return self.renewed(written)
+
+    def _changed_records(self) -> list[tuple[int, _LayerRecord]]:
+        return [] if self._check.holds() else [item for item in self._records.items() if not item[1].check.holds()]
+
+    def _record(self, keys: Iterable[int]) -> None:
+        keys = dict.fromkeys(keys)
+        kept = (record for key, record in self._records.items() if key not in keys)
+        seen = {*self._modules, *(id(each.holder) for record in kept for each in record.containers)}
+        for key in keys:
+            self._records[key] = _LayerRecord(self._layers[key], seen, self._skipped, with_tensors=self._with_tensors)
+        self._check = _Check.joined(record.check for record in self._records.values())
