@@ -7,6 +7,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from lightning_snapshot import EMA, EMACallback, SnapshotEnsembleCallback, SnapshotEnsembleModule
+from tests.awkward import MODELS
+from tests.ensemble.test_generation import PROMPTS, STEPS, ByHand, gpt2, t5
 from tests.support import (
     Net,
     On,
@@ -206,3 +208,29 @@ def test_members_on_several_devices_give_the_same_outputs(device, placement):
     options = {"offload": True} if placement == "offload" else {"devices": [f"{device}:0", "cpu"]}
     (output,) = trainer(accelerator=device).predict(SnapshotEnsembleModule(Net(), states, **options), loader(1))
     assert_near(output, mean_of(one_by_one(Net, states, lambda model: model(loader(1).dataset.tensors[0]))), 1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("kind", ["lstm", "merging", "closure", "hook", "writes by renorm", "transformer"])
+def test_members_that_are_hard_to_copy_go_to_the_device_and_back(device, offload, kind):
+    model = MODELS[kind]()
+    states = members_of(model)
+    ensemble = SnapshotEnsembleModule(model, states, offload=offload).to(device)
+    outputs = [ensemble(X.to(device)), ensemble(X.to(device)), ensemble.cpu()(X)]
+    with ensemble.applied():
+        outputs.append(model.to(device)(X.to(device)))
+    assert_near(outputs, [mean_of(one_by_one(MODELS[kind], states, lambda member: member(X)))] * 4, 2e-3)
+    assert all(parameter.is_cpu for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("make", [gpt2, t5])
+@pytest.mark.parametrize("placement", [None, "offload", "devices"])
+def test_an_ensemble_generates_on_each_device(device, make, placement):
+    hand, options = ByHand(make), {None: {}, "offload": {"offload": True}, "devices": {"devices": [device, "cpu"]}}
+    ensemble = SnapshotEnsembleModule(hand.model, hand.states, **options[placement]).to(device)
+    found = ensemble.generate(
+        prompts := PROMPTS.to(device), attention_mask=prompts > 0, max_new_tokens=STEPS, num_beams=3
+    )
+    assert_same(found, torch.stack([hand.best_beam(prompt, 3) for prompt in PROMPTS]))

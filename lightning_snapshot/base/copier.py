@@ -24,7 +24,7 @@ _SURROUNDINGS = (
     *("Trainer", "Fabric", "Strategy", "Callback", "Logger", "LightningDataModule"),
     *("Optimizer", "LRScheduler", "Dataset", "DataLoader", "Sampler", "NotCopied"),
 )
-_LRU_CACHE = type(functools.cache(len))
+LRU_CACHE = type(functools.cache(len))
 
 
 class NotCopied:
@@ -97,7 +97,7 @@ class Copier:
                 return value.clone_state()
             case np.ndarray() if type(value) is np.ndarray:
                 return value.copy()
-        if type(value) is _LRU_CACHE:
+        if type(value) is LRU_CACHE:
             return functools.lru_cache(**value.cache_parameters())(self(value.__wrapped__))
         return value if is_shared(value) else self._object(value)
 

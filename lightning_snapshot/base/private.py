@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # One call for many tensors. torch's own optimizers and `swa_utils` rest on these.
 foreach_lerp_ = torch._foreach_lerp_
@@ -36,6 +36,9 @@ can_take_data = torch._has_compatible_shallow_copy_type
 
 # The documented way to see each operator that runs. Unlike a `TorchFunctionMode`, it leaves torch's fast paths on.
 DispatchMode = TorchDispatchMode
+
+# A block whose operators no such mode sees, and which torch.export therefore does not record.
+unobserved = _disable_current_modes
 
 # Where set on a module, `module(...)` calls this in place of the hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"

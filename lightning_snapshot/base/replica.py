@@ -6,9 +6,9 @@ from functools import cached_property, lru_cache
 from torch import Tensor, nn
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.copier import IMMUTABLE, Copier
+from lightning_snapshot.base.copier import IMMUTABLE, LRU_CACHE, Copier
 from lightning_snapshot.base.copy_on_write import alias_class
-from lightning_snapshot.base.tensors import is_plain
+from lightning_snapshot.base.tensors import is_plain, is_recording_python
 
 type Layers = dict[int, nn.Module]  # By the `id` of the model's module, as the hash of a `Metric` changes.
 
@@ -24,8 +24,8 @@ def blank(layer: nn.Module) -> nn.Module:
 
 
 def alias_of(tensor: Tensor) -> Tensor:
-    """An `Alias` of `tensor`, or `tensor` itself if it is of a kind that can have none."""
-    return alias_class(tensor).of(tensor) if is_plain(tensor) else tensor
+    """An `Alias` of `tensor`, or `tensor` itself if it can have none, as inside torch.export."""
+    return alias_class(tensor).of(tensor) if is_plain(tensor) and not is_recording_python() else tensor
 
 
 class TensorMap:
@@ -61,15 +61,27 @@ def known_copies(layers: Layers, twins: Layers, tensors: TensorMap) -> dict[int,
     return {**{id(layers[key]): twin for key, twin in twins.items()}, **tensors.by_id}
 
 
-def is_copied(layer: nn.Module, name: str) -> bool:
-    """Whether a replica takes this attribute. It computes a `cached_property` for itself."""
-    return name in vars(layer) and name not in _cached_properties(type(layer))  # type: ignore[arg-type]
+def is_cached_property(layer: nn.Module, name: str) -> bool:
+    """Whether this attribute is one that a replica computes for itself."""
+    return name in _cached_properties(type(layer))  # type: ignore[arg-type]
 
 
 @lru_cache(1024)
 def _cached_properties(kind: type) -> frozenset[str]:
     attributes = (item for base in kind.__mro__ for item in vars(base).items())
     return frozenset(name for name, value in attributes if isinstance(value, cached_property))
+
+
+def clear_function_caches(layer: nn.Module) -> None:
+    """Empty the `functools.cache` of each method and attribute, which may hold something of the layer's weights."""
+    for value in (*_cached_methods(type(layer)), *vars(layer).values()):  # type: ignore[arg-type]
+        if type(value) is LRU_CACHE:
+            value.cache_clear()
+
+
+@lru_cache(1024)
+def _cached_methods(kind: type) -> list[object]:
+    return [value for base in kind.__mro__ for value in vars(base).values() if type(value) is LRU_CACHE]
 
 
 @lru_cache(1024)

@@ -38,7 +38,7 @@ def is_tracing() -> bool:
 
     As a function of its own, this is still compiled, and so true, where torch.compile has given up on its caller.
     """
-    return torch.compiler.is_compiling()
+    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

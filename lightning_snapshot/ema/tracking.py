@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import IMMUTABLE, Copier
 from lightning_snapshot.base.modes import overriding_train, set_modes, unmerged
-from lightning_snapshot.base.replica import blank, is_copied
+from lightning_snapshot.base.replica import blank, is_cached_property
 from lightning_snapshot.base.slots import Entries, ModelWatch, Slot, slots_of
 from lightning_snapshot.base.tensors import is_plain
 from lightning_snapshot.ema.twins import Twins
@@ -141,7 +141,7 @@ def _blank(module: nn.Module) -> _Layer:
 def _copy_attribute(layer: _Layer, name: str, copier: Copier) -> None:
     """Copy an attribute that has changed on the model. The replica keeps what it has made of the others."""
     original, twin, copied = layer
-    if not is_copied(original, name):
+    if name not in vars(original) or is_cached_property(original, name):
         vars(twin).pop(name, None)
         copied.pop(name, None)
         return

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.base.structure import tensors_in
@@ -88,7 +89,9 @@ class Calls(NotCopied):
             )
         else:
             run = partial(team.run, key, inputs, first)
-            result = self._merger(self._observed(run), inputs, self._carry(key, inputs) if is_eager else None)
+            result = self._merger(
+                self._observed(run), inputs, None if is_recording_python() else self._carry(key, inputs)
+            )
         if is_watched:
             team.after_call()
         if first:
@@ -105,7 +108,8 @@ class Calls(NotCopied):
         signature = (key, is_applied, len(inputs.args), *inputs.kwargs)
         if signature in self.team.audited:
             return None
-        return FirstCall(signature, {} if is_applied else self._models_own_tensors())
+        with private.unobserved():
+            return FirstCall(signature, {} if is_applied else self._models_own_tensors())
 
     def front(self, layers: Layers, kind: tuple[torch.device, torch.dtype], *, guarding: bool) -> Front:
         """Make the model or a replica behave as the ensemble."""

@@ -26,6 +26,7 @@ from lightning_snapshot.ensemble.places import Place, Places, modules_but_metric
 from lightning_snapshot.ensemble.runner import Kind, Runner
 from lightning_snapshot.ensemble.skeleton import Skeleton
 from lightning_snapshot.ensemble.team import Team
+from lightning_snapshot.ensemble.tracing import Tracing
 from lightning_snapshot.storage.sources import Source
 
 type Target = str | nn.Module
@@ -101,16 +102,11 @@ class Ensemble(nn.Module, NotCopied):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's output, with that of its targets averaged over the members."""
-        inputs, runner, with_a_front = Inputs(args, kwargs), self._runner, self._with_a_front
+        inputs = Inputs(args, kwargs)
         if not is_tracing():
-            return runner.direct(partial(self._output, inputs, self.calls), with_a_front=with_a_front)
-        if is_recording_python():
-            self._refuse_to_export_features()
-            return runner.exported(partial(self._output, inputs), self._sources(), with_a_front=with_a_front)
-        if runner.prepare_to_be_traced(with_a_front):
-            return self._output(inputs, self.calls, runner.traced_front())
-        return torch.compiler.disable(runner.direct)(
-            partial(self._output, inputs, self.calls), with_a_front=with_a_front
+            return self._runner.direct(partial(self._output, inputs, self.calls), with_a_front=self._with_a_front)
+        return (
+            self._tracing.exported(inputs, self._sources()) if is_recording_python() else self._tracing.compiled(inputs)
         )
 
     def stacked(self, *args: Any, **kwargs: Any) -> Any:
@@ -168,13 +164,6 @@ class Ensemble(nn.Module, NotCopied):
             calls.team.mark_audited(first)
         return as_means(output, keeping_state=True)
 
-    def _refuse_to_export_features(self) -> None:
-        if len(self.targets) > 1 and (self.calls.passes_features or not self._team.audited):
-            raise RuntimeError(
-                "An export cannot keep each member's features on their way from one target to the next. Set `target` "
-                "to their common parent. If no features pass between them, call the ensemble once before exporting."
-            )
-
     def _outermost_generators(self) -> list[int]:
         names = {name: key for key, name in self._layout.names.items() if hasattr(self._layout.layers[key], "generate")}
         return [key for name, key in names.items() if not any(name.startswith(f"{other}.") for other in names)]
@@ -197,6 +186,7 @@ class Ensemble(nn.Module, NotCopied):
         has_forward = "forward" in vars(model) or type(model).forward.__qualname__ not in _PLACEHOLDER_FORWARDS
         self._entry = id(model) if has_forward or len(targets) > 1 else targets[0]
         self._with_a_front = targets != [self._entry]
+        self._tracing = Tracing(self._runner, self.calls, self._output, with_a_front=self._with_a_front)
         # torch.export takes the names of the arguments from here.
         forward: Any = partial(type(self).forward, self)
         forward.__signature__ = inspect.signature(self._layout.layers[self._entry].forward)
@@ -244,7 +234,7 @@ class Ensemble(nn.Module, NotCopied):
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_edits()
         self._skeleton.check()
-        rebuilt = ("_layout", "_skeleton", "_team", "calls", "_runner", "_entry", "forward")
+        rebuilt = ("_layout", "_skeleton", "_team", "calls", "_runner", "_entry", "_tracing", "forward")
         return {name: value for name, value in vars(self).items() if name not in rebuilt} | {"kind": self.kind}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

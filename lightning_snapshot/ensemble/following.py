@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from torch import Tensor, nn
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.replica import alias_of
+from lightning_snapshot.base.replica import alias_of, is_cached_property
 from lightning_snapshot.base.structure import reachable_tensors
 from lightning_snapshot.ensemble.layout import Layout
 from lightning_snapshot.ensemble.member import Member, kept_copy
@@ -49,7 +49,8 @@ class Settings:
         return bool(changes)
 
     def _is_a_setting(self, address: Address) -> bool:
-        if address.key in self._assigned:
+        layer = self._layout.layers[address.layer]
+        if address.key in self._assigned or is_cached_property(layer, address.attribute):
             return False
         is_an_assignment = address.is_structure or not address.path
         return is_an_assignment or next(reachable_tensors(address.read(self._layout.layers)), None) is None

@@ -12,7 +12,15 @@ from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import IMMUTABLE, Copier
 from lightning_snapshot.base.copy_on_write import Alias, alias_class, copy_together, is_edited
 from lightning_snapshot.base.modes import unmerge, unmerged
-from lightning_snapshot.base.replica import Layers, TensorMap, alias_of, known_copies, layers_of, replicate
+from lightning_snapshot.base.replica import (
+    Layers,
+    TensorMap,
+    alias_of,
+    clear_function_caches,
+    known_copies,
+    layers_of,
+    replicate,
+)
 from lightning_snapshot.base.slots import slots_of
 from lightning_snapshot.base.tensors import is_plain, same
 from lightning_snapshot.ensemble.banks import Conversion
@@ -82,11 +90,14 @@ class Member:
             written: The attributes whose tensors it must have copies of.
             shared: Gets its other tensors.
         """
-        replaced = {id(place.read(self.layers)): sources[place] for place in sources if not self.owns(place)}
-        copied = {id(each) for where, each in self.baseline.tensors() if (where.layer, where.attribute) in written}
+        with private.unobserved():
+            replaced = {id(place.read(self.layers)): sources[place] for place in sources if not self.owns(place)}
+            tensors = list(self.baseline.tensors())
+        copied = {id(each) for where, each in tensors if (where.layer, where.attribute) in written}
 
         def copy_tensor(tensor: Tensor) -> Tensor:
-            result = replaced.get(id(tensor), tensor.as_plain() if isinstance(tensor, Alias) else tensor)
+            with private.unobserved():
+                result = replaced.get(id(tensor), tensor.as_plain() if isinstance(tensor, Alias) else tensor)
             if id(tensor) in copied:
                 return result.clone()
             shared.append(result)
@@ -141,6 +152,8 @@ class Member:
                     place.write(self.layers, alias_of(source) if values is source else values)
             self.sources = sources
             self._take_extra_state(extra)
+        for layer in self.layers.values():
+            clear_function_caches(layer)
         self._settle()
 
     def convert_the_rest(self, convert: Conversion, device: torch.device, dtype: torch.dtype) -> None:

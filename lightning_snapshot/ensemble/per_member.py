@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, SupportsIndex
 
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_snapshot.base.copier import IMMUTABLE
-from lightning_snapshot.base.private import without_subclass_dispatch
-from lightning_snapshot.base.structure import children, leaves, map_leaves, rebuild
-from lightning_snapshot.base.tensors import same
+from lightning_snapshot.base.private import unobserved, without_subclass_dispatch
+from lightning_snapshot.base.structure import children, map_leaves, rebuild
+from lightning_snapshot.base.tensors import is_recording_python, same
 
 MEMBER = "lightning_snapshot.member"  # In the memo of `copy.deepcopy`, the member for which to copy.
 
@@ -82,11 +83,11 @@ class PerMember(Tensor):
         if name in _DESCRIPTIONS or (attribute and attribute not in _VIEWS) or (name in _LIKE_ANOTHER and not subjects):
             with without_subclass_dispatch():
                 return func(*args, **kwargs)
-        if subjects and (name in _WRITES or name == "__set__"):
-            return _write(subjects[0], name, args[1:], kwargs)
-        kinds = {type(leaf) for _, leaf in leaves((args, kwargs)) if isinstance(leaf, PerMember)}
-        if subjects and (attribute or name in _MOVES) and (len(kinds) == 1 or name in _LIKE_ANOTHER):
-            return _move(subjects[0], func, args, kwargs)
+        if subjects and (set(types) <= {cls, Tensor} or name in _LIKE_ANOTHER):
+            if name in _WRITES or name == "__set__":
+                return _write(subjects[0], name, args[1:], kwargs)
+            if attribute or name in _MOVES:
+                return _move(subjects[0], func, args, kwargs)
         return cls.compute(func, name, args, kwargs)
 
 
@@ -102,7 +103,7 @@ def stands_for_all(value: Any) -> bool:
 
 def members_of(value: Any) -> Sequence[Any]:
     """Each member's own."""
-    return vars(value)["members"]  # type: ignore[no-any-return]
+    return value.members  # type: ignore[no-any-return]
 
 
 def _shared_parts(value: Any) -> Any:
@@ -152,7 +153,7 @@ class Guard(PerMember):
     def of(members: Sequence[Any], problem: str | None, device: torch.device | None = None) -> Guard:
         """A guard for tensors, or for numbers."""
         like = members[-1] if isinstance(members[-1], Tensor) else torch.empty(())
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), unobserved() if is_recording_python() else nullcontext():
             guard = (
                 torch.empty((), dtype=like.dtype, device=device or like.device).expand(like.shape).as_subclass(Guard)
             )
@@ -219,7 +220,7 @@ class Each:
         return type(members_of(self)[-1])
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") or name == "members":
             raise AttributeError(name)
         return self._each(lambda own, _: getattr(own, name))
 

@@ -1,13 +1,12 @@
-"""The three ways in which the members are run: by a direct call, by the model inside `applied()`, and into a graph."""
+"""The two ways in which the members are run: by a direct call, and by the model inside `applied()`."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
@@ -18,7 +17,6 @@ from lightning_snapshot.ensemble.following import Settings
 from lightning_snapshot.ensemble.front import Front
 from lightning_snapshot.ensemble.layout import Layout
 from lightning_snapshot.ensemble.member import Member
-from lightning_snapshot.ensemble.places import Place
 from lightning_snapshot.ensemble.skeleton import Skeleton
 
 type Kind = tuple[torch.device, torch.dtype]
@@ -53,7 +51,7 @@ class Runner(NotCopied):
             if not self._running:
                 self.catch_up()
             if with_a_front and not self._spare:
-                self._spare = self._spare_front(self._calls)
+                self._spare = self.spare_front(self._calls)
             spare, front = self._spare or (None, None)
             if not self._running:
                 self._team.begin(front, spare and spare.baseline)
@@ -139,37 +137,19 @@ class Runner(NotCopied):
     def _front_kind(self) -> Kind:
         return self._team.homes[0] or self.kind[0], self.kind[1]
 
-    def _spare_front(self, calls: Calls) -> tuple[Member, Front]:
+    def spare_front(self, calls: Calls) -> tuple[Member, Front]:
         """A replica for the code around the targets, so that a direct call leaves the user's model alone."""
         spare = calls.team.members[-1].copy(alias_of)
         return spare, calls.front(spare.layers, self._front_kind(), guarding=self._guarding)
 
-    @torch.compiler.assume_constant_result
-    def prepare_to_be_traced(self, with_a_front: bool) -> bool:
-        """Whether a graph gives what a direct call does. torch.compile runs this once, as plain Python."""
-        if self._block or self._team.written or self._team.visited or len(self._calls.targets) > 1:
+    def prepare_to_be_traced(self, *, with_a_front: bool) -> bool:
+        """Bring the members up to date for a graph. Returns whether no code around them may change them."""
+        if self._block:
             return False
         self.direct(lambda _: None, with_a_front=with_a_front)
         self._was_traced = True
         return not (with_a_front and self._layout.assigned_by_forward)
 
-    def traced_front(self) -> Layers:
-        """The front's modules, after `prepare_to_be_traced`."""
+    def spare_layers(self) -> Layers:
+        """The modules of the replica that runs the code around the targets, if there is one."""
         return self._spare[0].layers if self._spare else {}
-
-    def exported(
-        self, action: Callable[[Calls, Layers], Any], sources: Sequence[Mapping[Place, Tensor]], *, with_a_front: bool
-    ) -> Any:
-        """Run `action` on replicas of the members that read `sources`, which torch.export has made placeholders."""
-        self.catch_up()
-        team, shared = self._team, list[Tensor]()
-        members = [
-            member.for_export(own, team.written, shared) for member, own in zip(team.members, sources, strict=True)
-        ]
-        calls, versions = self._calls.with_team(team.with_members(members)), list(map(private.version, shared))
-        spare, front = self._spare_front(calls) if with_a_front else (None, None)
-        calls.team.begin(front, spare and spare.baseline)
-        output = action(calls, spare.layers if spare else {})
-        if list(map(private.version, shared)) != versions:
-            raise RuntimeError("`forward` writes to a tensor of the model. Call the ensemble once before exporting it.")
-        return output

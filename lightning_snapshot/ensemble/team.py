@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.replica import alias_of
@@ -92,8 +93,10 @@ class Team(NotCopied):
         front, watch = self._front, self._front_watch
         if front and watch and watch.has_changed():
             changes = watch.changes()
-            # An alias would not stop every write, so a value that `forward` writes is each member's own from the start.
-            is_state = any((address.layer, address.attribute) in self.written for address in changes)
+            # An alias would not stop every write, so what `forward` may write is each member's own from the start.
+            is_state = any(
+                (each.layer, each.attribute) in self.written or each.path == (private.BUFFERS,) for each in changes
+            )
             for index, member in enumerate(self.members):
                 member.take(changes, front.layers, index, Tensor.clone if is_state else alias_of)
             self._front_watch, self._watch, self._has_changed = watch.renewed(), self._watch.renewed(), True

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import getitem, is_
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +93,8 @@ def put(holder: Any, key: Any, value: Any) -> None:
 
 
 def _contents(value: Any) -> Any:
+    if type(value) is FunctionType:
+        return tuple(cell.cell_contents for cell in value.__closure__ or () if cell != CellType())
     return value if isinstance(value, dict | list | tuple | set | deque) else vars(value)
 
 
@@ -113,12 +116,13 @@ class _Tensor(NamedTuple):
     path: Path
     key: Any
     tensor: Tensor
-    kind: type
-    memory: Tensor
+    kind: Any
+    memory: Tensor | None  # What an alias reads.
+    address: int
     version: int
 
     def has_moved(self) -> bool:
-        return self.tensor.data_ptr() != self.memory.data_ptr()
+        return self.tensor.data_ptr() != self.address
 
     def was_written(self) -> bool:
         return bool(private.version(self.tensor) != self.version)
@@ -165,7 +169,7 @@ class _LayerRecord:
             [
                 *([entry[column] for entry in self._entries] for column in range(3)),
                 *(sized, list(map(len, sized))),
-                *(tensors, list(map(Tensor.data_ptr, tensors)), [each.version for each in self.tensors]),
+                *(tensors, [each.address for each in self.tensors], [each.version for each in self.tensors]),
             ]
         )
 
@@ -185,11 +189,14 @@ class _LayerRecord:
         if isinstance(value, Tensor):
             if is_plain(value) and not value.is_inference():
                 index = key if isinstance(parent, dict) else 0
-                memory = Tensor.detach(value)
-                self.tensors.append(_Tensor(path, index, value, type(value), memory, private.version(value)))
-        elif isinstance(value, tuple) or _has_contents(value):
+                memory = Tensor.detach(value) if isinstance(value, Alias) else None
+                stamp = value.data_ptr(), private.version(value)
+                self.tensors.append(_Tensor(path, index, value, type(value), memory, *stamp))
+        elif isinstance(value, tuple) or type(value) is FunctionType or _has_contents(value):
             holder = _contents(value)
-            if id(holder) in self._seen:
+            if type(value) is FunctionType:
+                self._seen.add(id(value))  # It may refer to itself.
+            if id(holder) in self._seen and not isinstance(holder, tuple):
                 return
             if len(holder) > _LONG or isinstance(holder, set):
                 self._add((*path, key), holder, ())
@@ -270,7 +277,7 @@ class Watch:
                     before = container.before
                     put(container.holder, key, before.get(key, ABSENT) if isinstance(before, dict) else before[key:])
             for each in record.tensors:
-                if issubclass(each.kind, Alias) and each.has_moved():
+                if each.memory is not None and each.has_moved():
                     with torch.inference_mode(False):
                         each.kind.share(each.tensor, each.memory)
             if any(each.was_written() for each in record.tensors):

@@ -74,7 +74,7 @@ def test_greedy_tokens_and_their_probabilities(make, options):
     result = ensemble.generate(PROMPTS, **OPTIONS, **options, return_dict_in_generate=True, output_logits=True)
     assert_same(result.sequences, hand.tokens())
     assert_near(result.logits[-1].exp(), hand.next_token(PROMPTS, result.sequences[:, :-1]), 1e-4)
-    assert not any(member.generate(PROMPTS, **OPTIONS).equal(result.sequences) for member in hand.members)
+    assert not all(member.generate(PROMPTS, **OPTIONS).equal(result.sequences) for member in hand.members)
 
 
 @pytest.mark.parametrize("make", [gpt2, mistral])

@@ -70,7 +70,7 @@ def test_a_returned_state_stays_each_members_own(move, target):
     "change", [lambda state: 2 * state, lambda state: state.mul_(2), lambda state: state[0].mul_(2)[None]]
 )
 def test_arithmetic_on_a_state_gives_every_member_the_mean(change):
-    model, ensemble, mean = ensemble_and_truth(Recurrent, lambda model: model(X)[1])
+    _, ensemble, mean = ensemble_and_truth(Recurrent, lambda model: model(X)[1])
     output, state = ensemble(X)
     assert type(output) is torch.Tensor
     truth = mean_of(member(X, 2 * mean.float())[0] for member in ensemble.members)

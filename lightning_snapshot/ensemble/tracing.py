@@ -1,0 +1,94 @@
+"""A call of the ensemble while torch.compile or torch.export records it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_snapshot.base import private
+from lightning_snapshot.base.replica import Layers
+from lightning_snapshot.base.structure import children, map_leaves, map_tensors, tensors_in
+from lightning_snapshot.ensemble.calls import Calls
+from lightning_snapshot.ensemble.inputs import Inputs
+from lightning_snapshot.ensemble.places import Place
+from lightning_snapshot.ensemble.runner import Runner
+
+_PLAIN = (Tensor, type(None), bool, int, float, str)
+
+
+class Tracing:
+    """A graph cannot look at the members between calls, so it is given only calls for which that makes no difference.
+
+    Args:
+        runner: The ensemble's.
+        calls: The ensemble's.
+        output: Computes the ensemble's output from the inputs, the calls, and the front's modules.
+        with_a_front: Whether any code runs around the targets.
+    """
+
+    def __init__(
+        self, runner: Runner, calls: Calls, output: Callable[[Inputs, Calls, Layers], Any], *, with_a_front: bool
+    ) -> None:
+        self._runner, self._calls, self._output, self._with_a_front = runner, calls, output, with_a_front
+
+    def compiled(self, inputs: Inputs) -> Any:
+        """The output inside torch.compile, which is computed outside the graph if `forward` writes to the model."""
+        args, kwargs = inputs
+        if self._needs_a_trial() and _is_plain((args, kwargs)):
+            self._try(map_tensors(lambda _: ..., (args, kwargs)), *tensors_in((args, kwargs)).values())
+        if self._is_exact():
+            return self._output(inputs, self._calls, self._runner.spare_layers())
+        return torch.compiler.disable(self._directly)(inputs)
+
+    def exported(self, inputs: Inputs, sources: Sequence[Mapping[Place, Tensor]]) -> Any:
+        """The output from replicas of the members that read `sources`, which torch.export has made placeholders."""
+        team, shared = self._calls.team, list[Tensor]()
+        if len(self._calls.targets) > 1 and (self._calls.passes_features or not team.audited):
+            raise RuntimeError(
+                "An export cannot keep each member's features on their way from one target to the next. Set `target` "
+                "to their common parent. If no features pass between them, call the ensemble once before exporting."
+            )
+        with private.unobserved():
+            self._runner.catch_up()
+        pairs = zip(team.members, sources, strict=True)
+        calls = self._calls.with_team(
+            team.with_members([each.for_export(own, team.written, shared) for each, own in pairs])
+        )
+        versions = list(map(private.version, shared))
+        spare, front = self._runner.spare_front(calls) if self._with_a_front else (None, None)
+        calls.team.begin(front, spare and spare.baseline)
+        output = self._output(inputs, calls, spare.layers if spare else {})
+        if list(map(private.version, shared)) != versions:
+            raise RuntimeError("`forward` writes to a tensor of the model. Call the ensemble once before exporting it.")
+        return output
+
+    def _directly(self, inputs: Inputs) -> Any:
+        return self._runner.direct(partial(self._output, inputs, self._calls), with_a_front=self._with_a_front)
+
+    # torch.compile runs these three once, as plain Python with real tensors.
+
+    @torch.compiler.assume_constant_result
+    def _needs_a_trial(self) -> bool:
+        return not self._calls.team.audited
+
+    @torch.compiler.assume_constant_result
+    def _try(self, structure: Any, *tensors: Tensor) -> bool:
+        values = iter(tensors)
+        with torch.no_grad():
+            self._directly(Inputs(*map_leaves(lambda leaf: next(values) if leaf is ... else leaf, structure)))
+        return True
+
+    @torch.compiler.assume_constant_result
+    def _is_exact(self) -> bool:
+        team = self._calls.team
+        if not team.audited or team.written or team.visited or len(self._calls.targets) > 1:
+            return False
+        return self._runner.prepare_to_be_traced(with_a_front=self._with_a_front)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list, dict):
+        return all(_is_plain(item) for item in (children(value) or {}).values())
+    return type(value) in _PLAIN
