@@ -82,7 +82,7 @@ class Alias(Tensor):
         return nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
 
 
-class ParameterAlias(Alias, nn.Parameter):  # type: ignore[misc]
+class ParameterAlias(Alias, nn.Parameter):
     """An `Alias` that is a parameter."""
 
     _PLAIN = nn.Parameter

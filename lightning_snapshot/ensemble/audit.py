@@ -36,7 +36,7 @@ class Audit(private.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._labels: WeakKeyDictionary[UntypedStorage, _Label] = WeakKeyDictionary()
         self._protected: WeakKeyDictionary[UntypedStorage, Address] = WeakKeyDictionary()
         self._member: int | None = None

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from lightning_snapshot.base.tensors import identity, is_fractional, is_recordin
 from lightning_snapshot.ensemble.banks import Bank, Conversion, read_members, staying_on
 from lightning_snapshot.ensemble.calls import Calls, applier_of
 from lightning_snapshot.ensemble.carried import as_means
+from lightning_snapshot.ensemble.generation import find_generator
 from lightning_snapshot.ensemble.inputs import Inputs
 from lightning_snapshot.ensemble.layout import Layout
 from lightning_snapshot.ensemble.member import Member, template_of
@@ -78,16 +80,17 @@ class Ensemble(nn.Module, NotCopied):
             shared, own, self._extras = read_members(places, sources, stores)
             if offload:
                 shared = {place: places.converted(place, value) for place, value in shared.items()}
-            self.shared = nn.ModuleList(Bank(shared, home) for home in dict.fromkeys(self._homes))
-            self.own = nn.ModuleList(map(Bank, own, stores, strict=True))
+            self._shared = {home: Bank(shared, home) for home in dict.fromkeys(self._homes)}
+            self._own = list(map(Bank, own, stores, strict=True))
+            self.shared, self.own = nn.ModuleList(self._shared.values()), nn.ModuleList(self._own)
             tensors = (item for item in (*shared.items(), *own[0].items()) if is_fractional(item[1]))
             like = next((places.converted(place, value.new_empty(0)) for place, value in tensors), torch.empty(0))
         self.merger, self.targets, self._model, self._extra_layers = merger, targets, (model,), places.extra
         self._offload, self._early_exit, self._guarding = offload, early_exit, guarding
         self._build(template, (like.device, vars(model).get(private.DTYPE, like.dtype)))
-        self.register_state_dict_post_hook(_add_extra_state)
-        self.register_load_state_dict_pre_hook(_take_extra_state)
-        self.register_load_state_dict_post_hook(_reload_members)
+        self.register_state_dict_post_hook(_add_extra_state)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_take_extra_state)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(_reload_members)  # type: ignore[no-untyped-call]
         self.eval()
 
     @property
@@ -116,15 +119,9 @@ class Ensemble(nn.Module, NotCopied):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The result of the model's `generate`, or that of its one part that has one."""
-        layers = self._layout.layers
-        for candidates in ([id(self.model)], self.calls.targets, self._outermost_generators()):
-            if len(keys := [key for key in candidates if callable(getattr(layers[key], "generate", None))]) == 1:
-                generate = partial(_call_generate, keys[0], Inputs(args, kwargs))
-                return self._runner.direct(generate, with_a_front=True)
-        raise TypeError(
-            f"{type(self.model).__name__} has no `generate`. Set `target` to the one Hugging Face model inside it, or "
-            "call its own sampling method inside `with ensemble.applied():`."
-        )
+        key = find_generator(self._layout, self.calls.targets)
+        generate = methodcaller("generate", *args, **kwargs)
+        return self._runner.direct(lambda front: generate(front[key]), with_a_front=True)
 
     def applied(self, convert: Callable[[Conversion], object]) -> AbstractContextManager[None]:
         """A block in which the model behaves as the ensemble. `convert` is called in place of a conversion of it."""
@@ -142,10 +139,10 @@ class Ensemble(nn.Module, NotCopied):
     def member_states(self) -> list[dict[str, Any]]:
         """Each member's snapshot. A tensor that they share is one object."""
         self._refuse_edits()
-        first = self.shared[0].values()  # type: ignore[operator]
+        first = self._shared[self._homes[0]].values()
         return [
-            {key: tensor for place, tensor in (first | bank.values()).items() for key in place.keys} | extra  # type: ignore[operator]
-            for bank, extra in zip(self.own, self._extras, strict=True)
+            {key: tensor for place, tensor in (first | bank.values()).items() for key in place.keys} | extra
+            for bank, extra in zip(self._own, self._extras, strict=True)
         ]
 
     def restore_submodules(self) -> None:
@@ -164,18 +161,14 @@ class Ensemble(nn.Module, NotCopied):
             calls.team.mark_audited(first)
         return as_means(output, keeping_state=True)
 
-    def _outermost_generators(self) -> list[int]:
-        names = {name: key for key, name in self._layout.names.items() if hasattr(self._layout.layers[key], "generate")}
-        return [key for name, key in names.items() if not any(name.startswith(f"{other}.") for other in names)]
-
     def _sources(self) -> list[dict[Place, Tensor]]:
-        shared = {bank.home: bank.values() for bank in self.shared}  # type: ignore[operator]
-        return [shared[home] | bank.values() for home, bank in zip(self._homes, self.own, strict=True)]  # type: ignore[operator]
+        shared = {home: bank.values() for home, bank in self._shared.items()}
+        return [shared[home] | bank.values() for home, bank in zip(self._homes, self._own, strict=True)]
 
     @torch.inference_mode(False)
     def _build(self, template: Layers, kind: Kind) -> None:
         model, targets = self.model, list(map(id, self.targets.values()))
-        self._layout = Layout(model, frozenset(self.own[0].places), self._extra_layers)  # type: ignore[arg-type]
+        self._layout = Layout(model, frozenset(self._own[0].places), self._extra_layers)
         self._skeleton = Skeleton(model, modules_but_metrics(model))
         members = list(map(partial(Member.built, self._layout, template), self._sources(), self._extras, strict=True))
         self._team = Team(self._layout, members, self._homes)
@@ -218,8 +211,8 @@ class Ensemble(nn.Module, NotCopied):
         if (like.device, like.dtype) != self.kind or memory() != before:
             with self._runner.changing():
                 self._runner.kind = like.device, like.dtype
-                for member, sources, bank in zip(self._team.members, self._sources(), self.own, strict=True):
-                    member.read(sources, {}, staying_on(bank.home, fn))  # type: ignore[arg-type]
+                for member, sources, bank in zip(self._team.members, self._sources(), self._own, strict=True):
+                    member.read(sources, {}, staying_on(bank.home, fn))
                 self._place_members(fn)
         return self
 
@@ -241,10 +234,6 @@ class Ensemble(nn.Module, NotCopied):
         kind = state.pop("kind")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._build(template_of(self.model), kind)
-
-
-def _call_generate(key: int, inputs: Inputs, front: Layers) -> Any:
-    return front[key].generate(*inputs.args, **inputs.kwargs)  # type: ignore[operator]
 
 
 def _add_extra_state(ensemble: Any, state: dict[str, Any], prefix: str, _: object) -> None:

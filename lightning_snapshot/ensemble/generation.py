@@ -1,6 +1,6 @@
 """Hugging Face's own `generate`, on the members' mean distribution of the next token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from lightning_snapshot.base.structure import children, replaced
 from lightning_snapshot.base.tensors import is_tracing, wide
 from lightning_snapshot.ensemble.front import Front
 from lightning_snapshot.ensemble.inputs import Inputs
+from lightning_snapshot.ensemble.layout import Layout
 from lightning_snapshot.ensemble.merging import Carry, Merger
 
 type Merge = Callable[[Callable[[int], Any], Inputs], Any]
@@ -23,6 +24,19 @@ _generating: ContextVar[nn.Module | None] = ContextVar("generating", default=Non
 def can_generate(module: nn.Module) -> bool:
     """Whether `module` is one of Hugging Face's models that have `generate`."""
     return is_a(module, "GenerationMixin")
+
+
+def find_generator(layout: Layout, targets: Sequence[int]) -> int:
+    """The key of the module whose `generate` is the ensemble's: the model, a target, or else the only one."""
+    names = {key: name for key, name in layout.names.items() if callable(getattr(layout.layers[key], "generate", None))}
+    outermost = [key for key, name in names.items() if not any(name.startswith(f"{each}.") for each in names.values())]
+    for candidates in ([layout.root], targets, outermost):
+        if len(keys := [key for key in candidates if key in names]) == 1:
+            return keys[0]
+    raise TypeError(
+        f"{type(layout.layers[layout.root]).__name__} has no `generate`. Set `target` to the one Hugging Face model "
+        "inside it, or call its own sampling method inside `with ensemble.applied():`."
+    )
 
 
 def make_generate(front: Front, key: int, merger: Merger, averaged: Averaged) -> None:

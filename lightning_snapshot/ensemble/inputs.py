@@ -72,7 +72,8 @@ def copy_for(
 
 def refuse_lost_writes(module: nn.Module, member: int, given: Inputs, used: Inputs) -> None:
     """Raise if a member has filled its copy of an argument that is a cache."""
-    arguments = zip((*enumerate(given.args), *given.kwargs.items()), (*used.args, *used.kwargs.values()), strict=True)
+    named: list[tuple[int | str, Any]] = [*enumerate(given.args), *given.kwargs.items()]
+    arguments = zip(named, (*used.args, *used.kwargs.values()), strict=True)
     for (name, original), after in arguments:
         if not (after is original or isinstance(original, Tensor) or stands_for_all(original)):
             caches.refuse_lost_writes(module, name, own_value(original, member), after)

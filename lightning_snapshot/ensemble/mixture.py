@@ -23,7 +23,7 @@ def mixture(components: Sequence[Distribution], shares: Sequence[float]) -> Dist
     if kind in (Categorical, OneHotCategorical, Bernoulli) and all(type(each) is kind for each in components):
         logits = [each.logits for each in components]  # type: ignore[attr-defined]
         running = averaging.Sigmoid() if kind is Bernoulli else averaging.LogMean()
-        return kind(logits=averaging.over(running, logits, shares))  # type: ignore[call-arg]
+        return kind(logits=averaging.over(running, logits, shares))
     return Mixture(components, shares)
 
 
@@ -33,7 +33,7 @@ class Mixture(Distribution):
     torch's `MixtureSameFamily` needs the components stacked into one distribution, which not every class allows.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, components: Sequence[Distribution], shares: Sequence[float]) -> None:
         self.components, self.shares = list(components), list(shares)

@@ -191,7 +191,7 @@ class Withheld(nn.Parameter):
     stand_in: Tensor
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         args, kwargs = map_leaves(lambda leaf: leaf.stand_in if type(leaf) is cls else leaf, (args, kwargs or {}))
@@ -216,7 +216,7 @@ class Each:
         vars(self).update(members=members, problem=problem)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(members_of(self)[-1])
 
     def __getattr__(self, name: str) -> Any:

@@ -54,7 +54,7 @@ class Runner(NotCopied):
                 self._spare = self.spare_front(self._calls)
             spare, front = self._spare or (None, None)
             if not self._running:
-                self._team.begin(front, spare and spare.baseline)
+                self._team.begin(front, spare.baseline if spare else None)
             self._running += 1
         try:
             return action(spare.layers if spare else {})

@@ -18,6 +18,11 @@ from lightning_snapshot.ensemble.runner import Runner
 _PLAIN = (Tensor, type(None), bool, int, float, str)
 
 
+def _run_once[F](function: F) -> F:
+    """Have torch.compile run `function` as plain Python with real tensors, and take its result for a constant."""
+    return torch.compiler.assume_constant_result(function)  # type: ignore[no-any-return]
+
+
 class Tracing:
     """A graph cannot look at the members between calls, so it is given only calls for which that makes no difference.
 
@@ -58,7 +63,7 @@ class Tracing:
         )
         versions = list(map(private.version, shared))
         spare, front = self._runner.spare_front(calls) if self._with_a_front else (None, None)
-        calls.team.begin(front, spare and spare.baseline)
+        calls.team.begin(front, spare.baseline if spare else None)
         output = self._output(inputs, calls, spare.layers if spare else {})
         if list(map(private.version, shared)) != versions:
             raise RuntimeError("`forward` writes to a tensor of the model. Call the ensemble once before exporting it.")
@@ -67,20 +72,18 @@ class Tracing:
     def _directly(self, inputs: Inputs) -> Any:
         return self._runner.direct(partial(self._output, inputs, self._calls), with_a_front=self._with_a_front)
 
-    # torch.compile runs these three once, as plain Python with real tensors.
-
-    @torch.compiler.assume_constant_result
+    @_run_once
     def _needs_a_trial(self) -> bool:
         return not self._calls.team.audited
 
-    @torch.compiler.assume_constant_result
+    @_run_once
     def _try(self, structure: Any, *tensors: Tensor) -> bool:
         values = iter(tensors)
         with torch.no_grad():
             self._directly(Inputs(*map_leaves(lambda leaf: next(values) if leaf is ... else leaf, structure)))
         return True
 
-    @torch.compiler.assume_constant_result
+    @_run_once
     def _is_exact(self) -> bool:
         team = self._calls.team
         if not team.audited or team.written or team.visited or len(self._calls.targets) > 1:

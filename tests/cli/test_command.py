@@ -11,7 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_snapshot import EMACallback, PostHocEMACallback, PowerFunction, SnapshotEnsembleCallback
 from lightning_snapshot.cli.main import main
-from tests.ensemble.test_steps import TOKENS, gpt
+from tests.ensemble.test_generation import gpt2
+from tests.ensemble.test_steps import TOKENS
 from tests.support import Net, Trace, assert_near, assert_same, average_of, mean_of, read, trainer, warm
 
 
@@ -112,7 +113,7 @@ def test_hugging_face_opens_the_export():
         def training_step(self, batch, batch_idx):
             return self.net(TOKENS, labels=TOKENS).loss
 
-    model = Language(gpt)
+    model = Language(gpt2)
     model.register_buffer("outside", torch.ones(1))
     trainer(EMACallback(), ModelCheckpoint(".", "last"), max_epochs=1).fit(model)
     model.net.config.save_pretrained("hub")

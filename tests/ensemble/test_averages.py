@@ -8,6 +8,7 @@ from collections import namedtuple
 
 import pytest
 import torch
+from torch import distributions as D
 from torch import nn
 from torch.nn.functional import mse_loss
 
@@ -241,3 +242,64 @@ def test_sums_are_kept_in_float32():
     assert (ensemble(one).item(), ensemble(one).dtype) == (0.5, torch.bfloat16)
     with torch.autocast("cpu"):
         assert SnapshotEnsembleModule(model, states[:2])(one).item() == mean_of(torch.tensor([256, 1])) == 128.5
+
+
+DISTRIBUTIONS = {
+    "normal": (lambda y: D.Normal(y[:, 0], y[:, 1].exp()), torch.ones(8)),
+    "independent": (lambda y: D.Independent(D.Laplace(y[:, :3], 2.0), 1), torch.ones(8, 3)),
+    "log normal": (lambda y: D.LogNormal(y[:, 0] / 4, 0.3), torch.ones(8)),
+    "poisson": (lambda y: D.Poisson(y[:, 0].sigmoid()), torch.ones(8)),
+    "bernoulli": (lambda y: D.Bernoulli(logits=y[:, 0]), torch.ones(8)),
+    "one hot": (lambda y: D.OneHotCategorical(logits=y), torch.eye(6)[[2] * 8]),
+}
+
+
+@pytest.mark.parametrize(("make", "value"), DISTRIBUTIONS.values(), ids=DISTRIBUTIONS)
+@pytest.mark.parametrize("average", ["mean", "softmax", "gaussian"])
+def test_distributions_become_their_mixture(make, value, average):
+    shares = torch.tensor([0.7, 0, 0.3])
+    ensemble, y = built(make, weights=shares.tolist(), average=average)
+    found, parts = ensemble(X), [make(each.float()) for each in y]
+
+    def weighted(measure):
+        return sum(share * measure(part) for share, part in zip(shares, parts, strict=True))
+
+    mean = weighted(lambda part: part.mean)
+    variance = weighted(lambda part: part.variance + part.mean**2) - mean**2
+    assert_near([found.mean, found.variance], [mean, variance], 1e-4)
+    assert_near(found.log_prob(value), weighted(lambda part: part.log_prob(value).exp()).log(), 1e-5)
+    errors = (found.sample((20_000,)).mean(0) - mean) / (variance / 20_000).sqrt()
+    assert errors.abs().max() < 5
+    assert [type(each) for each in ensemble.member_outputs(X)] == [type(parts[0])] * 3
+
+
+def test_a_mixture_of_categories_is_categorical_and_one_of_normals_has_a_cdf():
+    ensemble, y = built(lambda y: {"class": D.Categorical(logits=y), "size": D.Normal(y[:, 0], 1.0)})
+    found = ensemble(X)
+    assert_near(found["class"].probs, y.softmax(-1).mean(0))
+    assert_near(found["size"].cdf(torch.zeros(8)), torch.special.ndtr(-y[..., 0]).mean(0))
+
+
+def detections(y):
+    found = y[y[:, 5] > 0]
+    return [{"boxes": found[:, :4], "scores": found[:, 4], "labels": torch.ones(len(found), dtype=torch.long)}]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        detections,
+        lambda y: namedtuple("Found", "bboxes scores")(y[:, :4], y[:, 4]),
+        lambda y: {"logits": y[None, :, 4:], "pred_boxes": y[None, :, :4]},
+    ],
+)
+def test_detections_are_refused(shape):
+    with pytest.raises(ValueError, match=r"holds detections.*`average`"):
+        built(shape)[0](X)
+
+
+def test_a_function_gets_each_members_detections_and_boxes_that_correspond_can_be_averaged():
+    ensemble, y = built(detections, average=lambda images: torch.cat(list(images[0]["boxes"])))
+    assert_near(ensemble(X), torch.cat([detections(each)[0]["boxes"] for each in y]))
+    ensemble, y = built(lambda y: {"box": y[:, :4], "score": y[:, 4]}, average={"box": "mean"})
+    assert_near(ensemble(X)["box"], y.mean(0)[:, :4])

@@ -12,11 +12,15 @@ from torchmetrics import Accuracy, MaxMetric, MeanMetric
 
 from lightning_snapshot import SnapshotEnsembleCallback, SnapshotEnsembleModule
 from tests.support import (
+    Boom,
     Net,
+    On,
     assert_near,
     assert_same,
     batch_of,
+    fail_at,
     layers,
+    loaded,
     loader,
     log_mean_softmax,
     mean_of,
@@ -282,3 +286,152 @@ def test_a_hugging_face_classifier_with_labels():
         output.hidden_states[1],
         mean_of(one_by_one(bert, states, lambda m: m(TOKENS, output_hidden_states=True).hidden_states[1])),
     )
+
+
+def validated(model, *callbacks):
+    return trainer(*callbacks).validate(model, loader(), verbose=False)[0]
+
+
+class Switching(Net):
+    """In training mode, its last layer gives outputs in other units."""
+
+    def __init__(self, switch):
+        super().__init__()
+        self.switch = switch
+
+    def forward(self, x):
+        return self.net(x) * (1 if self.net[3].training else 10)
+
+    def on_validation_model_eval(self):
+        self.switch(self)
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        lambda self: (self.eval(), self.net[3].train()),
+        lambda self: (L.LightningModule.on_validation_model_eval(self), self.net[3].train()),
+        lambda self: self.net[3].eval(),
+        lambda self: None,
+    ],
+)
+@pytest.mark.parametrize("target", [None, "net"])
+def test_the_models_own_switch_to_evaluation_reaches_the_members_for_that_run(switch, target):
+    model, (state,) = Switching(switch), members_of(Net(), 1)
+    ensemble = SnapshotEnsembleModule(model, [state, state], target=target)
+    assert validated(ensemble) == pytest.approx(validated(loaded(Switching(switch), state).train()))
+    assert_near(ensemble(X), loaded(Switching(switch), state)(X), 1e-5)
+    assert all(module.training for module in model.modules())
+
+
+class Accounting(L.Callback):
+    """In the manner of libraries that keep their metrics in a callback."""
+
+    def setup(self, trainer, model, stage):
+        assert (type(model), model.trainer) == (Configuring, trainer)
+        model.factor = 3
+
+    def on_validation_batch_end(self, trainer, model, outputs, batch, batch_idx):
+        model.accuracy(outputs, batch[1])
+        model.log("accuracy", model.accuracy)
+        self.log("size", outputs.abs().mean())
+
+
+class Configuring(Net):
+    factor = 1
+
+    def __init__(self):
+        super().__init__()
+        self.accuracy, self.callback = Accuracy("multiclass", num_classes=3), Accounting()
+
+    def configure_callbacks(self):
+        return self.callback
+
+    def forward(self, x):
+        return self.factor * self.net(x)
+
+    def validation_step(self, batch):
+        return self(batch[0])
+
+
+def test_the_callbacks_that_the_model_configures_get_the_model():
+    model, states = Configuring(), members_of(Net())
+    truth = 3 * mean_of(one_by_one(Net, states, lambda member: member(X)))
+    expected = {"accuracy": (truth.argmax(1) == Y).double().mean().item(), "size": truth.abs().mean().item()}
+    ensemble = SnapshotEnsembleModule(model, states)
+    assert [validated(ensemble), validated(ensemble)] == [pytest.approx(expected)] * 2
+    assert not {"setup", "on_validation_batch_end"} & vars(model.callback).keys()
+
+
+def test_a_name_that_both_the_model_and_the_ensemble_log_is_refused():
+    ensemble = SnapshotEnsembleModule(Net(), members_of(Net()))
+    assert set(validated(ensemble, On(validation_batch_end=lambda _, module: module.log("other", 1.0)))) == {
+        "loss",
+        "other",
+    }
+    with pytest.raises(RuntimeError, match="Both the model and the ensemble log 'loss'"):
+        validated(ensemble, On(validation_batch_end=lambda _, module: module.log("loss", 1.0)))
+
+
+@pytest.mark.parametrize("hook", ["validation_start", "validation_batch_end", "validation_end"])
+def test_a_run_that_fails_leaves_the_model_and_the_trainer_as_they_were(hook):
+    model, run = Net(), trainer(fail_at(0, hook))
+    before, attributes, states = state_of(model), dict(vars(model)), members_of(model)
+    ensemble = SnapshotEnsembleModule(model, states, average="softmax")
+    with pytest.raises(Boom):
+        run.validate(ensemble, loader())
+    assert (vars(model), {type(each) for each in model.parameters()}) == (attributes, {nn.Parameter})
+    assert not {"teardown", "on_exception"} & vars(run.strategy).keys()
+    assert_same(state_of(model), before)
+    assert validated(ensemble)["loss"] == pytest.approx(cross_entropy(truth_of(states), Y).item())
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+@pytest.mark.parametrize("target", [None, "net"])
+def test_the_model_can_be_moved_or_given_to_a_trainer_inside_applied(precision, target):
+    model, states = Net(), members_of(Net())
+    ensemble = SnapshotEnsembleModule(model, states, average="softmax", target=target)
+    with ensemble.applied():
+        outputs = [torch.cat(trainer(precision=precision).predict(model, loader()))]
+        model.net[0].to("cpu")
+        outputs.append(model.double()(X.double()))
+        assert model.dtype == ensemble.dtype == outputs[1].dtype == torch.float64
+    assert_near(outputs, [truth_of(states)] * 2)
+    torch.testing.assert_close(state_of(model), state_of(Net()), rtol=0, atol=0)
+    assert model.dtype == torch.float32
+
+
+def test_a_step_that_reaches_the_models_own_weights_through_a_list_is_an_error():
+    model = stepping(lambda self, x: self(x) + self.kept[0])
+    model.kept = [model.net[3].bias]
+    with pytest.raises(RuntimeError, match=r"used net\.3\.bias, which differs"):
+        trainer().predict(SnapshotEnsembleModule(model, members_of(model)), loader())
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, partial(torch.compile, backend="eager")])
+def test_a_compiled_model_keeps_its_steps_decorated_or_not(wrap):
+    class Decorated(Net):
+        @torch.no_grad()
+        def predict_step(self, batch):
+            return self(batch[0])
+
+    states = members_of(Net())
+    outputs = trainer().predict(SnapshotEnsembleModule(wrap(Decorated()), states, average="softmax"), loader())
+    assert_near(torch.cat(outputs), truth_of(states))
+
+
+class Collating(Net):
+    def collate(self, items):
+        return torch.stack(items)
+
+    def predict_dataloader(self):
+        return [torch.utils.data.DataLoader(X, batch_size=32, collate_fn=self.collate, num_workers=1)] * 2
+
+    def predict_step(self, batch, batch_idx, dataloader_idx):
+        return self(batch)
+
+
+def test_workers_can_take_the_model_along_during_a_run():
+    states = members_of(Net())
+    outputs = trainer().predict(SnapshotEnsembleModule(Collating(), states, average="softmax"))
+    assert_near(outputs, [[truth_of(states)]] * 2)
