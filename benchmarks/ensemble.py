@@ -111,6 +111,26 @@ def shortcuts(device):
             row(f"`torch.compile` with freezing, ResNet-20, batch {size}", *race(loop, compiled, lambda m, x=x: m(x)))
 
 
+def generated(nets, prompt, steps):
+    """Greedy tokens from a hand-written loop with a cache for each model."""
+    tokens, caches = [prompt], [None] * len(nets)
+    for _ in range(steps):
+        outputs = [net(tokens[-1], cache=cache, logits_to_keep=1) for net, cache in zip(nets, caches, strict=True)]
+        caches = [output.cache for output in outputs]
+        tokens.append(sum(output.logits[:, -1].softmax(-1) for output in outputs).argmax(1, keepdim=True))
+    return torch.cat(tokens, 1)
+
+
+def generation(device):
+    table("Ensemble: generating 32 tokens after 16", "Model", "Batch", "Loop, ms", "Ours, ms", "Speed-up")
+    for name, sizes in {"GPT-2, 2 layers of 128": (2, 128, 1000), "GPT-2, 6 layers of 768": (6, 768, 50257)}.items():
+        loop, ours = contenders([models.small_gpt2(*sizes) for _ in range(5)], device)
+        for size in (1, 8):
+            prompt = torch.randint(1, 1000, (size, 16), device=device)
+            calls = partial(generated, loop, prompt, 32), partial(ours.generate, prompt, max_new_tokens=32)
+            row(name, size, *race(*calls, lambda call: call()))
+
+
 def early_exit(options):
     L.seed_everything(0)
     images, labels = load("train", options.data_dir)
@@ -140,4 +160,5 @@ def early_exit(options):
 def run(options):
     exact(options.device)
     shortcuts(options.device)
+    generation(options.device)
     early_exit(options)

@@ -37,6 +37,11 @@ def gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config())
 
 
+def small_gpt2(layers, width, vocabulary):
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": width // 64, "vocab_size": vocabulary}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=None))
+
+
 def gpt2_with_adapters():
     model = gpt2().requires_grad_(False)
     for block in model.transformer.h:

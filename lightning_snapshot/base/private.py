@@ -40,8 +40,8 @@ DispatchMode = TorchDispatchMode
 # A block whose operators no such mode sees, and which torch.export therefore does not record.
 unobserved = _disable_current_modes
 
-# Where set on a module, `module(...)` calls this in place of the hooks and `forward`.
-CALL_OVERRIDE = "_compiled_call_impl"
+# What `module(...)` calls: the method that runs the hooks and `forward`, unless `module.compile()` has set the other.
+CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 
 # The attributes that every module has: its mode, and the dicts of its tensors, children and hooks.
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -86,11 +86,6 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Whether a buffer is part of the state dict."""
     return buffer not in module._non_persistent_buffers_set
-
-
-def call_with_hooks(module: nn.Module) -> Any:
-    """What `module(...)` runs, so that it can still be run while `CALL_OVERRIDE` is replaced."""
-    return module._compiled_call_impl or module._call_impl
 
 
 def uncompiled(function: Any) -> Any:

@@ -46,6 +46,6 @@ def _code_of(method: object) -> Iterator[CodeType]:
 @lru_cache(4096)
 def _assigned_in(code: CodeType) -> frozenset[str]:
     names = {each.argval for each in dis.get_instructions(code) if each.opname in ("STORE_ATTR", "DELETE_ATTR")}
-    if {"setattr", "delattr"} & set(code.co_names):
+    if {"setattr", "delattr", "register_buffer", "register_parameter", "add_module"} & set(code.co_names):
         names.update(constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
     return frozenset(names)

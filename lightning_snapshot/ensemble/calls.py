@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
-from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.base.structure import tensors_in
 from lightning_snapshot.base.tensors import is_recording_python, is_tracing, same
 from lightning_snapshot.ensemble.carried import refuse_mixed
@@ -76,22 +75,11 @@ class Calls(NotCopied):
         is_watched = is_eager or is_recording_python()
         if is_watched:
             team.before_call()
-        if merge:
-            result = merge(partial(team.run, key, inputs, first), inputs)
-        elif self._early_exit:
-            run = partial(team.run, key)
-            result = run_until_sure(
-                lambda index, subset: run(subset, first, index),
-                inputs,
-                self._merger.shares,
-                self._early_exit,
-                self._merger.temperature,
-            )
-        else:
-            run = partial(team.run, key, inputs, first)
-            result = self._merger(
-                self._observed(run), inputs, None if is_recording_python() else self._carry(key, inputs)
-            )
+        try:
+            result = self._merged(key, inputs, first, merge)
+        except BaseException:
+            team.after_failure()
+            raise
         if is_watched:
             team.after_call()
         if first:
@@ -111,10 +99,10 @@ class Calls(NotCopied):
         with private.unobserved():
             return FirstCall(signature, {} if is_applied else self._models_own_tensors())
 
-    def front(self, layers: Layers, kind: tuple[torch.device, torch.dtype], *, guarding: bool) -> Front:
+    def lead_here(self, front: Front) -> None:
         """Make the model or a replica behave as the ensemble."""
-        layout = self._layout
-        front = Front(layout, layers, self.team.members, kind, guarding=guarding)
+        layout, layers = self._layout, front.layers
+        front.take_tensors()
         for key in self.targets:
             front.redirect(key, partial(self._redirected, key, layers is layout.layers))
         for key in layout.switching:
@@ -124,7 +112,20 @@ class Calls(NotCopied):
         for key, layer in layout.layers.items():
             if can_generate(layer) and not involved.isdisjoint(map(id, layer.modules())):
                 make_generate(front, key, self._merger, self.averaged)
-        return front
+
+    def _merged(self, key: int, inputs: Inputs, first: FirstCall | None, merge: Merge | None) -> Any:
+        run, merger = partial(self.team.run, key, inputs, first), self._merger
+        if merge:
+            return merge(run, inputs)
+        if self._early_exit:
+            return run_until_sure(
+                lambda index, subset: self.team.run(key, subset, first, index),
+                inputs,
+                merger.shares,
+                self._early_exit,
+                merger.temperature,
+            )
+        return merger(self._observed(run), inputs, None if is_recording_python() else self._carry(key, inputs))
 
     def _redirected(self, key: int, is_the_model: bool, _: object, /, *args: Any, **kwargs: Any) -> Any:
         if is_the_model and is_tracing():  # Its hooks may set anything, which a graph would not follow.

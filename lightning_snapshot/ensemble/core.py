@@ -174,7 +174,7 @@ class Ensemble(nn.Module, NotCopied):
         self._team = Team(self._layout, members, self._homes)
         self.calls = Calls(self._layout, self._team, self.merger, targets, self._early_exit)
         self._runner = Runner(self._layout, self.calls, self._skeleton, kind, guarding=self._guarding)
-        self._place_members(lambda tensor: tensor)
+        self._place_members(None)
         # A module made for a sampler may have no `forward`. Calling the ensemble then calls its target.
         has_forward = "forward" in vars(model) or type(model).forward.__qualname__ not in _PLACEHOLDER_FORWARDS
         self._entry = id(model) if has_forward or len(targets) > 1 else targets[0]
@@ -185,11 +185,12 @@ class Ensemble(nn.Module, NotCopied):
         forward.__signature__ = inspect.signature(self._layout.layers[self._entry].forward)
         vars(self)["forward"] = forward
 
-    def _place_members(self, convert: Conversion) -> None:
+    def _place_members(self, convert: Conversion | None) -> None:
         device, dtype = self.kind
         self._team.visited = device if self._offload else None
         for member, home in zip(self._team.members, self._homes, strict=True):
-            member.convert_the_rest(staying_on(home, convert), home or device, dtype)
+            own = staying_on(home, convert or (lambda tensor: tensor)) if home else convert
+            member.convert_the_rest(own, home or device, dtype)
 
     def _refuse_edits(self) -> None:
         team = self._team
@@ -222,7 +223,7 @@ class Ensemble(nn.Module, NotCopied):
         with self._runner.changing():
             for member, sources, extra in zip(self._team.members, self._sources(), self._extras, strict=True):
                 member.read(sources, extra, None)
-            self._place_members(lambda tensor: tensor)
+            self._place_members(None)
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_edits()

@@ -9,18 +9,20 @@ from lightning_snapshot.base.replica import alias_of, is_cached_property
 from lightning_snapshot.base.structure import reachable_tensors
 from lightning_snapshot.ensemble.layout import Layout
 from lightning_snapshot.ensemble.member import Member, kept_copy
+from lightning_snapshot.ensemble.places import Place
 from lightning_snapshot.ensemble.watch import Address
 
 
 class Settings:
     """Tells a setting, such as a threshold, from what the model's own calls and changes of mode leave on it.
 
-    Those are computed from the model's own weights, so no member may get them.
+    Those are computed from the model's own weights, so no member may get them. Nor does any get the model's
+    values at `places`, which the snapshots fill.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, places: Iterable[Place]) -> None:
         self._layout, self._assigned = layout, layout.assigned_by_forward | layout.assigned_by_train
-        self._watch = layout.watch(layout.layers, with_tensors=False, skipped=["training"])
+        self._watch = layout.watch(layout.layers, ["training"], places)
 
     def have_changed(self) -> bool:
         """Whether the model has changed in any way since the last `pass_on`."""
@@ -52,5 +54,5 @@ class Settings:
         layer = self._layout.layers[address.layer]
         if address.key in self._assigned or is_cached_property(layer, address.attribute):
             return False
-        is_an_assignment = address.is_structure or not address.path
+        is_an_assignment = address.is_structure or address.is_a_tensor_slot or not address.path
         return is_an_assignment or next(reachable_tensors(address.read(self._layout.layers)), None) is None

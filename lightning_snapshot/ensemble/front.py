@@ -41,6 +41,11 @@ class Front:
     ) -> None:
         self.layers, self._layout, self._members, self._guarding = layers, layout, members, guarding
         self._undo, self._overwritten = ExitStack(), dict[tuple[int, Any], tuple[Any, Any, Any]]()
+        self._kind = kind
+
+    def take_tensors(self) -> None:
+        """Give the modules the members' tensors, and the mode, device and dtype that go with those."""
+        layout, layers, members, kind = self._layout, self.layers, self._members, self._kind
         for place in members[0].sources:
             self._replace(place, self._stand_in(place, kind[0]))
         for key, layer in layers.items():
@@ -59,10 +64,9 @@ class Front:
 
     def redirect(self, key: int, around: Callable[..., Any]) -> None:
         """`intercept` for a call of one module, with or without its hooks."""
-        layer = self.layers[key]
-        with_hooks = private.call_with_hooks(layer)
-        self.intercept(key, "forward", around)
-        self._write(vars(layer), private.CALL_OVERRIDE, lambda *args, **kwargs: around(with_hooks, *args, **kwargs))
+        self._write(vars(self.layers[key]), private.COMPILED_CALL, None)
+        for method in ("forward", private.CALL):
+            self.intercept(key, method, around)
 
     def show(self, addresses: Iterable[Address]) -> None:
         """Let the code see what the members have at these addresses."""

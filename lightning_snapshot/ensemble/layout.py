@@ -1,9 +1,10 @@
 """What an ensemble needs to know about the model's modules. It holds for each replica too."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.modes import overriding_train
@@ -38,6 +39,7 @@ class Layout:
         self.names = {id(module): clean(name) for name, module in modules_but_metrics(model).items()}
         modules = [self.layers[key] for key in self.names]
         self.switching = [id(module) for module in overriding_train(model) if id(module) in self.names]
+        self.lazy = [id(module) for module in modules if isinstance(module, LazyModuleMixin)]
         self.recurrent = [id(module) for module in modules if isinstance(module, nn.RNNBase)]
         self.normalizing = [
             id(module)
@@ -55,11 +57,13 @@ class Layout:
             (id(module), name) for module in modules for name in (private.DEVICE, private.DTYPE) if name in vars(module)
         ]
 
-    def watch(self, layers: Layers, *, with_tensors: bool = True, skipped: Collection[str] = ()) -> Watch:
-        """A watch on the model or a replica. Metrics change at every step, and are left out."""
+    def watch(self, layers: Layers, skipped: Collection[str] = (), places: Iterable[Place] = ()) -> Watch:
+        """A watch on the model or a replica, short of these attributes and places, and of the metrics."""
+        slots: dict[int, set[str]] = {}
+        for module, key in (slot for place in places for slot in place.slots):
+            slots.setdefault(id(module), set()).add(key)
         watched = {key: layers[key] for key in self.names}
-        skipped = (*skipped, private.DEVICE, private.DTYPE)
-        return Watch(watched, layers.values(), with_tensors=with_tensors, skipped=skipped)
+        return Watch(watched, layers.values(), (*skipped, private.DEVICE, private.DTYPE), slots)
 
     def set_kind(self, layers: Layers, device: torch.device, dtype: torch.dtype) -> None:
         """Set what the LightningModules among `layers` give as `self.device` and `self.dtype`."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import IMMUTABLE, Copier
@@ -55,7 +56,7 @@ class Member:
     def __init__(self, layout: Layout, layers: Layers, sources: Mapping[Place, Tensor]) -> None:
         self.layers, self.module, self.sources, self._layout = layers, layers[layout.root], sources, layout
         self._baseline: Watch | None = None
-        self._written: list[Tensor] = []
+        self._written, self._lazy = list[Tensor](), set(layout.lazy)
 
     @classmethod
     def built(
@@ -123,7 +124,10 @@ class Member:
 
     def reset(self) -> None:
         """Forget what has been written to it since the baseline."""
-        self._baseline = self.baseline.restored()
+        # A lazy layer changes its class on its first call, which cannot be undone.
+        grown = [key for key in self._lazy if not isinstance(self.layers[key], LazyModuleMixin)]
+        self._lazy.difference_update(grown)
+        self._baseline = self.baseline.renewed(grown).restored()
 
     def owns(self, place: Place) -> bool:
         """Whether it has written to this tensor, or been given another."""
@@ -156,11 +160,12 @@ class Member:
             clear_function_caches(layer)
         self._settle()
 
-    def convert_the_rest(self, convert: Conversion, device: torch.device, dtype: torch.dtype) -> None:
-        """Convert what no snapshot has, such as metrics, and let layers such as RNNs react to a conversion."""
-        placed = {id(place.read(self.layers)) for place in self.sources}
-        if self._layout.reacts_to_conversion:
-            getattr(self.module, private.CONVERT)(lambda tensor: tensor if id(tensor) in placed else convert(tensor))
+    def convert_the_rest(self, convert: Conversion | None, device: torch.device, dtype: torch.dtype) -> None:
+        """Convert what no snapshot has, such as metrics, and let layers such as RNNs react to new tensors."""
+        if convert or self._layout.reacts_to_conversion:
+            placed = {id(place.read(self.layers)) for place in self.sources}
+            apply = getattr(self.module, private.CONVERT)
+            apply(lambda tensor: convert(tensor) if convert and id(tensor) not in placed else tensor)
         self._layout.set_kind(self.layers, device, dtype)
         self._settle()
 

@@ -25,7 +25,7 @@ class Run(NotCopied):
     """
 
     def __init__(self, ensemble: Any, model: Any, on_end: Callable[[], object]) -> None:
-        self._ensemble, self._model, self._loggers = ensemble, model, dict[str, object]()
+        self._ensemble, self._model, self._logged = ensemble, model, dict[str, bool]()
         self._undo, self._block, self._is_applied = ExitStack(), ExitStack(), False
         trainer = ensemble.trainer
         self._undo.callback(on_end)
@@ -33,7 +33,7 @@ class Run(NotCopied):
         self._undo.callback(setattr, model, "trainer", vars(model)[private.TRAINER])
         model.trainer = trainer
         for module in (model, ensemble):
-            self._undo.callback(intercept(module, "log", partial(self._log, module)))
+            self._undo.callback(intercept(module, "log", partial(self._log, module is model)))
         # No hook of a module is called after an exception, or before the Trainer moves it back to the CPU.
         self._undo.callback(intercept(trainer.strategy, "on_exception", partial(self._after, self.end)))
         self._undo.callback(intercept(trainer.strategy, "teardown", partial(self._after, self._block.close)))
@@ -85,8 +85,8 @@ class Run(NotCopied):
         self._model.train(mode)
         return train(mode)
 
-    def _log(self, module: Any, log: Callable[..., Any], /, name: str, *args: Any, **kwargs: Any) -> Any:
-        if self._loggers.setdefault(name, module is self._model) != (module is self._model):
+    def _log(self, is_the_models: bool, log: Callable[..., Any], /, name: str, *args: Any, **kwargs: Any) -> Any:
+        if self._logged.setdefault(name, is_the_models) != is_the_models:
             raise RuntimeError(
                 f"Both the model and the ensemble log {name!r}, so one value would hide the other. Rename the one that "
                 "a callback of the Trainer, or a subclass of the ensemble, logs."

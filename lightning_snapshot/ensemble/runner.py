@@ -31,7 +31,11 @@ class Runner(NotCopied):
 
     def __init__(self, layout: Layout, calls: Calls, skeleton: Skeleton, kind: Kind, *, guarding: bool) -> None:
         self.kind, self._layout, self._calls, self._team, self._skeleton = kind, layout, calls, calls.team, skeleton
-        self._model, self._guarding, self._settings = layout.layers[layout.root], guarding, Settings(layout)
+        self._model, self._guarding, self._settings = (
+            layout.layers[layout.root],
+            guarding,
+            Settings(layout, calls.team.members[0].sources),
+        )
         self._spare: tuple[Member, Front] | None = None
         self._block: ExitStack | None = None
         self._running, self._counting, self._turn = 0, threading.Lock(), threading.RLock()
@@ -116,8 +120,9 @@ class Runner(NotCopied):
         layers, targets = self._layout.layers, set(self._calls.targets)
         with ExitStack() as block:
             block.callback(mark_applied(self._model, self))
-            front = self._calls.front(layers, self._front_kind(), guarding=self._guarding)
+            front = self._front(layers, self._calls)
             block.callback(front.close)
+            self._calls.lead_here(front)
             for key, layer in layers.items():
                 if not targets.isdisjoint(map(id, layer.modules())):
                     front.intercept(key, private.CONVERT, partial(self._converted, layer))
@@ -134,13 +139,15 @@ class Runner(NotCopied):
         self._convert(fn)
         return layer
 
-    def _front_kind(self) -> Kind:
-        return self._team.homes[0] or self.kind[0], self.kind[1]
+    def _front(self, layers: Layers, calls: Calls) -> Front:
+        kind = self._team.homes[0] or self.kind[0], self.kind[1]
+        return Front(self._layout, layers, calls.team.members, kind, guarding=self._guarding)
 
     def spare_front(self, calls: Calls) -> tuple[Member, Front]:
         """A replica for the code around the targets, so that a direct call leaves the user's model alone."""
         spare = calls.team.members[-1].copy(alias_of)
-        return spare, calls.front(spare.layers, self._front_kind(), guarding=self._guarding)
+        calls.lead_here(front := self._front(spare.layers, calls))
+        return spare, front
 
     def prepare_to_be_traced(self, *, with_a_front: bool) -> bool:
         """Bring the members up to date for a graph. Returns whether no code around them may change them."""

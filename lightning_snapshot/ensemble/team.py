@@ -65,7 +65,8 @@ class Team(NotCopied):
 
     def end(self) -> None:
         """Have the members forget what was written to them since `begin`."""
-        if self._has_changed or not self.is_supervised or (self._front and self._watch.has_changed()):
+        is_known = self._has_changed or self.written or not self.is_supervised
+        if is_known or (self._front and self._watch.has_changed()):
             for member in self.members:
                 member.reset()
         self._front = self._front_watch = None
@@ -100,6 +101,10 @@ class Team(NotCopied):
             for index, member in enumerate(self.members):
                 member.take(changes, front.layers, index, Tensor.clone if is_state else alias_of)
             self._front_watch, self._watch, self._has_changed = watch.renewed(), self._watch.renewed(), True
+
+    def after_failure(self) -> None:
+        """Note that some members have run and others have not."""
+        self._has_changed = True
 
     def after_call(self) -> None:
         """Show the front what the members have written. They all run the same code, so the newest is looked at."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from operator import getitem, is_
 from types import CellType, FunctionType
@@ -152,17 +152,19 @@ class _Check:
 
 
 class _LayerRecord:
-    """What one module holds, short of other modules and of containers that are in `seen`."""
+    """What one module holds, short of other modules, containers that are in `seen`, and what `Watch` skips."""
 
-    def __init__(self, layer: nn.Module, seen: set[int], skipped: frozenset[str], *, with_tensors: bool) -> None:
+    def __init__(self, layer: nn.Module, seen: set[int], skipped: frozenset[str], slots: Collection[str]) -> None:
         self.containers: list[_Container] = []
         self.tensors: list[_Tensor] = []
         self._entries: list[tuple[Any, Any, Any]] = []
         self._seen = seen
         attributes = vars(layer)
         self._add((), attributes, [item for item in attributes.items() if item[0] not in skipped])
-        for name in (*_HOOKS_AND_CHILDREN, *(_TENSORS if with_tensors else ())):
+        for name in _HOOKS_AND_CHILDREN:
             self._add((name,), attributes[name], attributes[name].items())
+        for name in _TENSORS:
+            self._add((name,), attributes[name], [item for item in attributes[name].items() if item[0] not in slots])
         sized = [each.holder for each in self.containers if each.before or each.path[0] not in private.HOOK_OPTIONS]
         tensors = [each.tensor for each in self.tensors]
         self.check = _Check(
@@ -217,14 +219,14 @@ class Watch:
     Args:
         layers: The modules to watch.
         others: Modules that are not watched, even where those hold them.
-        with_tensors: Whether to watch the parameters and buffers.
         skipped: Names of attributes not to watch.
+        skipped_slots: For some of the modules, the keys of parameters and buffers not to watch.
     """
 
     def __init__(
-        self, layers: Layers, others: Iterable[nn.Module], *, with_tensors: bool = True, skipped: Iterable[str] = ()
+        self, layers: Layers, others: Iterable[nn.Module], skipped: Iterable[str], skipped_slots: Mapping[int, set[str]]
     ) -> None:
-        self._layers, self._with_tensors, self._skipped = layers, with_tensors, _INTERNAL.union(skipped)
+        self._layers, self._skipped, self._skipped_slots = layers, _INTERNAL.union(skipped), skipped_slots
         self._modules = frozenset(map(id, (*layers.values(), *others)))
         self._records: dict[int, _LayerRecord] = {}
         self._record(layers)
@@ -238,7 +240,9 @@ class Watch:
         found: dict[Address, None] = {}
         for layer, record in self._changed_records():
             for container in record.containers:
-                keys = [key for key in container.changed_keys() if container.path or key not in self._skipped]
+                is_of_slots = len(container.path) == 1 and container.path[0] in _TENSORS
+                skipped = self._skipped_slots.get(layer, ()) if is_of_slots else () if container.path else self._skipped
+                keys = [key for key in container.changed_keys() if key not in skipped]
                 found |= dict.fromkeys(Address(layer, container.path, key) for key in keys)
             written = (each for each in record.tensors if in_place and (each.has_moved() or each.was_written()))
             found |= dict.fromkeys(Address(layer, each.path, each.key) for each in written)
@@ -292,5 +296,5 @@ class Watch:
         kept = (record for key, record in self._records.items() if key not in keys)
         seen = {*self._modules, *(id(each.holder) for record in kept for each in record.containers)}
         for key in keys:
-            self._records[key] = _LayerRecord(self._layers[key], seen, self._skipped, with_tensors=self._with_tensors)
+            self._records[key] = _LayerRecord(self._layers[key], seen, self._skipped, self._skipped_slots.get(key, ()))
         self._check = _Check.joined(record.check for record in self._records.values())

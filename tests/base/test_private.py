@@ -21,12 +21,14 @@ def test_a_modules_dicts_are_where_it_looks():
     assert (private.is_persistent(norm, "running_var"), private.is_persistent(norm, "cache")) == (True, False)
 
 
-def test_a_call_can_be_overridden_and_still_made_with_its_hooks():
+def test_what_a_call_of_a_module_goes_through():
     module = nn.Identity()
     module.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
-    call = private.call_with_hooks(module)
-    setattr(module, private.CALL_OVERRIDE, lambda x: 10 * call(x))
+    call = getattr(module, private.CALL)
+    setattr(module, private.CALL, lambda x: 10 * call(x))
     assert module(1) == 20
+    module.compile(backend="eager")
+    assert callable(vars(module)[private.COMPILED_CALL])
 
 
 def test_conversions_go_through_apply():
@@ -90,3 +92,32 @@ def test_the_loggers_step():
     note = On(train_batch_end=lambda fit, _: steps.append(private.due_logger_step(fit)))
     trainer(note, max_epochs=1, logger=CSVLogger("."), log_every_n_steps=2).fit(Net())
     assert steps == [None, 1, None, 3]
+
+
+def test_the_dicts_of_a_modules_hooks_and_the_name_of_the_one_that_runs():
+    module, names = nn.Identity(), []
+    module.register_forward_pre_hook(print, with_kwargs=True)
+    module.register_forward_hook(print, with_kwargs=True, always_call=True)
+    filled = {name for name in private.MODULE_ATTRIBUTES if isinstance(vars(module)[name], dict) and vars(module)[name]}
+    assert filled == {*private.FORWARD_HOOKS, *private.HOOK_OPTIONS}
+    assert getattr(torch.compile(module, backend="eager"), private.COMPILED_MODULE) is module
+    note = On(validation_start=lambda _, model: names.append(vars(model)[private.CURRENT_HOOK]))
+    trainer(note).validate(model := Net(), loader(1), verbose=False)
+    assert (names, vars(model)[private.METRIC_NAMES]) == (["on_validation_start"], None)
+
+
+def test_a_dispatch_mode_sees_which_arguments_are_written():
+    written = []
+
+    class Watching(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            written.extend(map(id, private.written_arguments(func, args, kwargs)))
+            return func(*args, **kwargs)
+
+    first, second = torch.ones(2, 1)
+    with Watching():
+        torch.add(first.add_(second), first, out=second)
+        with private.unobserved():
+            first.zero_()
+    assert written == [id(first), id(second)]
+    assert [private.can_take_data(first, first.to(kind)) for kind in (torch.half, "meta")] == [True, False]

@@ -180,7 +180,11 @@ def test_hooks_and_parametrizations_of_the_target_run_for_each_member(wrap):
 def test_a_fresh_lazy_model_takes_its_shapes_from_the_snapshots():
     states = members_of(Net(lambda: nn.Linear(4, 3)))
     ensemble = SnapshotEnsembleModule(Net(lambda: nn.LazyLinear(3)), states)
-    assert_near(ensemble(X), mean_of(one_by_one(lambda: Net(lambda: nn.Linear(4, 3)), states, lambda model: model(X))))
+    truth = mean_of(one_by_one(lambda: Net(lambda: nn.Linear(4, 3)), states, lambda model: model(X)))
+    assert_near(
+        [ensemble(X), ensemble(X), *trainer().predict(ensemble, torch.utils.data.DataLoader([[X]], None))], [truth] * 3
+    )
+    assert ensemble.ensemble.model.net.has_uninitialized_params()
 
 
 def test_threads_and_two_ensembles_can_share_a_model():

@@ -15,9 +15,11 @@ from tests.awkward import MODELS
 from tests.support import (
     Merging,
     Net,
+    On,
     assert_near,
     assert_same,
     batch_of,
+    fit,
     layers,
     loaded,
     loader,
@@ -26,6 +28,7 @@ from tests.support import (
     one_by_one,
     score,
     state_of,
+    steady,
     trainer,
 )
 
@@ -253,6 +256,7 @@ class Scaled(Net):
 CHANGES = {
     "number": lambda model: setattr(model, "scale", 3.0),
     "tensor": lambda model: setattr(model, "shift", torch.arange(3.0)),
+    "buffer": lambda model: (delattr(model, "shift"), model.register_buffer("shift", torch.arange(3.0))),
     "nested": lambda model: model.config.options.update(power=2),
     "layer": lambda model: model.net.__setitem__(2, nn.Sequential(nn.ReLU(), nn.Dropout().eval())),
     "hook": lambda model: model.net[0].register_forward_hook(lambda layer, _, output: output * layer.bias),
@@ -269,11 +273,8 @@ def test_what_is_set_on_the_model_reaches_every_member(change, target, inside):
     members = one_by_one(Scaled, states, lambda member: (change(member), member)[1])
     truth = mean_of(member(X) for member in members)
     if target:
-        outer = copy.deepcopy(members[0])
-        outer.forward = Scaled.forward.__get__(
-            SimpleNamespace(**vars(outer), net=lambda x: mean_of(m.net(x) for m in members))
-        )
-        truth = outer(X)
+        settings = {name: getattr(members[0], name) for name in ("scale", "shift", "config")}
+        truth = Scaled.forward(SimpleNamespace(**settings, net=lambda x: mean_of(each.net(x) for each in members)), X)
     ensemble(X)
     if inside:
         with ensemble.applied():
@@ -414,3 +415,51 @@ def test_a_member_in_training_mode_updates_only_its_own_statistics():
     ensemble = SnapshotEnsembleModule(Net(), states := members_of(Net()))
     ensemble.members[0].train()(X)
     assert_same([state_of(member) for member in ensemble.members[1:]], states[1:])
+
+
+def test_a_call_that_fails_part_way_leaves_no_state():
+    class Counting(Net):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return self.calls * self.net(x)
+
+    ensemble = SnapshotEnsembleModule(Counting(), states := members_of(Net()))
+    with pytest.raises(RuntimeError, match="shapes"):
+        ensemble(X.T)
+    assert_near(ensemble(X), truth_of(Net, states))
+
+
+def test_sparse_buffers_and_a_model_that_is_built_in_inference_mode():
+    class Graph(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("links", torch.eye(8).roll(1, 0).to_sparse())
+            self.others = torch.eye(8).flip(0).to_sparse()
+
+        def forward(self, x):
+            return self.others @ (self.links @ self.net(x))
+
+    states = members_of(Graph())
+    with torch.inference_mode():
+        ensemble = SnapshotEnsembleModule(model := Graph(), states)
+        with ensemble.applied():
+            inside = model(X)
+    assert_near([inside, ensemble(X)], [truth_of(Graph, states)] * 2)
+
+
+def test_an_ensemble_of_a_model_that_is_training_changes_nothing_in_that_run():
+    ensembles, outputs, states = [], [], members_of(Net())
+
+    def look(_, model):
+        ensembles[:] = ensembles or [SnapshotEnsembleModule(model, states)]
+        with ensembles[0].applied():
+            outputs.append(model(X))
+        outputs.append(ensembles[0](X))
+
+    ends = [
+        fit(Net(), steady(), *more).lightning_module for more in ([], [On(train_batch_end=look, validation_end=look)])
+    ]
+    assert_same(*map(state_of, ends))
+    assert_near(outputs, [truth_of(Net, states)] * 20)
