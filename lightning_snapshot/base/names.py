@@ -30,6 +30,8 @@ def renamed_like[T](state: Mapping[str, T], names: Iterable[str]) -> dict[str, T
         return ".".join(part for part in clean(name).split(".") if part != "module")
 
     names = list(names)
+    if state.keys() <= set(names):
+        return dict(state)
     for simplify in (bare, clean):
         known = {simplify(name): name for name in names}
         result = {known.get(simplify(name), name): value for name, value in state.items()}

@@ -12,6 +12,8 @@ from lightning_snapshot.base.tensors import is_plain, is_recording_python
 
 type Layers = dict[int, nn.Module]  # By the `id` of the model's module, as the hash of a `Metric` changes.
 
+_USUALLY_EMPTY = private.MODULE_ATTRIBUTES - {*private.FORWARD_HOOKS}
+
 
 def layers_of(model: nn.Module) -> Layers:
     """The model's own modules."""
@@ -108,7 +110,14 @@ def replicate(layers: Layers, tensors: TensorMap) -> Layers:
         for name in _class_containers(type(layer)):  # type: ignore[arg-type]
             own[name] = copier(getattr(layer, name))
         for name, value in list(vars(layer).items()):
-            own[name] = value if type(value) in IMMUTABLE else copier(value)
+            if type(value) in IMMUTABLE:
+                own[name] = value
+            elif (
+                name in _USUALLY_EMPTY and not value
+            ):  # Most of a module's attributes are these, so they must be quick.
+                own[name] = type(value)()
+            else:
+                own[name] = copier(value)
         for name in _cached_properties(type(layer)):  # type: ignore[arg-type]
             own.pop(name, None)
     for originals, attributes, name in hooks:

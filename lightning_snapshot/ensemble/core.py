@@ -15,7 +15,7 @@ from lightning_snapshot.base.arguments import invalid
 from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.names import clean, listed
 from lightning_snapshot.base.replica import Layers
-from lightning_snapshot.base.tensors import identity, is_fractional, is_recording_python, is_tracing
+from lightning_snapshot.base.tensors import is_fractional, is_plain, is_recording_python, is_tracing
 from lightning_snapshot.ensemble.banks import Bank, Conversion, read_members, staying_on
 from lightning_snapshot.ensemble.calls import Calls, applier_of
 from lightning_snapshot.ensemble.carried import as_means
@@ -205,7 +205,8 @@ class Ensemble(nn.Module, NotCopied):
     @torch.inference_mode(False)
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
         def memory() -> list[Any]:
-            return [identity(tensor) for tensor in (*self.parameters(), *self.buffers())]
+            tensors = [each for bank in (*self._shared.values(), *self._own) for each in bank.values().values()]
+            return [(id(tensor), tensor.data_ptr() if is_plain(tensor) else tensor.dtype) for tensor in tensors]
 
         like, before = fn(torch.empty(0, device=self.kind[0], dtype=self.kind[1])), memory()
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

@@ -119,8 +119,11 @@ class Member:
 
     def keep_changes(self) -> None:
         """Make its present state the baseline."""
-        if self._baseline and self._baseline.has_changed():
-            self._settle()
+        if self._baseline and (changes := self._baseline.changes()):
+            if any(address.is_a_tensor_slot for address in changes):
+                self._settle()
+            else:
+                self._baseline = self._baseline.renewed()
 
     def reset(self) -> None:
         """Forget what has been written to it since the baseline."""

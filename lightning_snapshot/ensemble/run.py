@@ -1,6 +1,6 @@
 """One run of a Trainer on the ensemble, in which the model's own hooks and callbacks do the work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.modes import set_modes
+from lightning_snapshot.training.callback import for_given_weights
 from lightning_snapshot.training.intercept import intercept
 
 _CALLBACK_HOOKS = [name for name in vars(pl.Callback) if name.startswith("on_") or name in ("setup", "teardown")]
@@ -71,8 +72,9 @@ class Run(NotCopied):
             attributes[private.CURRENT_HOOK] = before
 
     def hand_over(self, callbacks: Any) -> Any:
-        """Have the model's callbacks get the model wherever the Trainer passes them the ensemble."""
-        for callback in callbacks if isinstance(callbacks, Sequence) else filter(None, [callbacks]):
+        """The model's callbacks, which get the model wherever the Trainer passes them the ensemble."""
+        callbacks = for_given_weights(callbacks)
+        for callback in callbacks:
             for name in _CALLBACK_HOOKS:
                 self._undo.callback(intercept(callback, name, partial(self._with_the_model, callback)))
         return callbacks

@@ -2,11 +2,13 @@
 
 import gc
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 import pytorch_lightning
 
+from lightning_snapshot.base.names import is_a
 from lightning_snapshot.training.handback import Handback
 from lightning_snapshot.training.strategies import check_strategy
 
@@ -21,6 +23,12 @@ else:
 def callbacks_of(trainer: pl.Trainer) -> list[Any]:
     """The Trainer's callbacks, an attribute that Lightning does not declare."""
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
+def for_given_weights(configured: Any) -> list[Any]:
+    """What `configure_callbacks` returned, short of the callbacks that would put in other weights or save them."""
+    callbacks = configured if isinstance(configured, Sequence) else filter(None, [configured])
+    return [each for each in callbacks if not is_a(each, "LeadingCallback", "WeightAveraging", "Checkpoint")]
 
 
 class LeadingCallback(_Callback, ABC):

@@ -19,6 +19,7 @@ from tests.support import (
     assert_same,
     batch_of,
     fail_at,
+    fit,
     layers,
     loaded,
     loader,
@@ -27,6 +28,7 @@ from tests.support import (
     members_of,
     one_by_one,
     state_of,
+    steady,
     trainer,
 )
 
@@ -361,6 +363,15 @@ def test_the_callbacks_that_the_model_configures_get_the_model():
     ensemble = SnapshotEnsembleModule(model, states)
     assert [validated(ensemble), validated(ensemble)] == [pytest.approx(expected)] * 2
     assert not {"setup", "on_validation_batch_end"} & vars(model.callback).keys()
+
+
+def test_an_average_that_the_model_configures_does_not_take_the_members_place():
+    model, ema, states = Net(), steady(), members_of(Net())
+    model.configure_callbacks = lambda: [ema]
+    run = fit(model)
+    ensemble = SnapshotEnsembleModule(model, states, average="softmax")
+    expected = pytest.approx(cross_entropy(truth_of(states), Y).item())
+    assert [validated(ensemble)["loss"], run.validate(ensemble, loader(), verbose=False)[0]["loss"]] == [expected] * 2
 
 
 def test_a_name_that_both_the_model_and_the_ensemble_log_is_refused():
