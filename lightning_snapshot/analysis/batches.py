@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from lightning_snapshot.analysis.feed import Feed
 from lightning_snapshot.base.names import renamed_like
 from lightning_snapshot.ensemble.inputs import Inputs
 
@@ -33,18 +33,18 @@ def unpack_batch(batch: Any) -> tuple[Any, Any]:
 
 
 def batches(
-    dataloader: Iterable[Any], unpack: Unpack | None, device: torch.device, title: str | None
-) -> Iterator[tuple[Inputs, Any]]:
-    """Each batch's arguments for `forward`, on `device`, and its labels. A `title` turns on a progress bar."""
+    dataloader: Iterable[Any], unpack: Unpack | None, feed: Feed, title: str | None
+) -> Iterator[tuple[Any, Inputs, Any]]:
+    """Each batch as `feed` brings it, its arguments for `forward`, and its labels. A `title` shows progress."""
     is_empty = True
-    for batch in tqdm(dataloader, desc=title, total=length_of(dataloader), disable=title is None, leave=False):
+    for loaded in tqdm(dataloader, desc=title, total=length_of(dataloader), disable=title is None, leave=False):
         is_empty = False
-        inputs, labels = (unpack or unpack_batch)(batch)
-        inputs = move_data_to_device(inputs, device)
+        inputs, labels = (unpack or unpack_batch)(batch := feed.transfer(loaded))
+        inputs = move_data_to_device(inputs, feed.device) if unpack else inputs  # It may have made new tensors.
         if isinstance(inputs, Mapping):
-            yield Inputs((), dict(inputs)), labels
+            yield batch, Inputs((), dict(inputs)), labels
         else:
-            yield Inputs(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}), labels
+            yield batch, Inputs(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}), labels
     if is_empty:
         raise ValueError("The dataloader gave no batches.")
 

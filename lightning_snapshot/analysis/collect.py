@@ -1,48 +1,73 @@
-"""One pass over the data, keeping the predictions."""
+"""One pass over the data, which keeps no prediction."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lightning_snapshot.analysis.batches import Unpack, batches, length_of
+from lightning_snapshot.analysis.feed import feeding
+from lightning_snapshot.analysis.language import Language
 from lightning_snapshot.analysis.tasks import Elements, to_elements
 from lightning_snapshot.base import arguments
-from lightning_snapshot.ensemble.uncertainty import TASKS, Task
+from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
+from lightning_snapshot.ensemble.uncertainty import Task
 
 MAX_BYTES = 2 << 30
 
 
-@torch.no_grad()
-def collect(
-    predict: Callable[..., Any],
-    dataloader: Iterable[Any],
-    device: torch.device,
-    *,
-    task: Task,
-    unpack: Unpack | None,
-    class_dim: int | None,
-    ignore_index: int | None,
-    max_bytes: int,
-    title: str | None,
-) -> list[Elements]:
-    """Each batch's elements, with samples numbered through the whole pass. `predict` gives stacked outputs."""
-    arguments.choice("task", task, TASKS)
-    max_bytes = arguments.count("max_bytes", max_bytes)
-    collected: list[Elements] = []
-    samples = size = 0
-    for inputs, labels in batches(dataloader, unpack, device, title):
-        elements = to_elements(predict(*inputs.args, **inputs.kwargs), labels, task, class_dim, ignore_index)
-        size += sum(tensor.nbytes for tensor in elements)
-        expected = max(size, size * ((length_of(dataloader) or 1) - 1) // (len(collected) + 1))
-        if expected > max_bytes:
-            raise ValueError(
-                f"The predictions would take at least {expected / 2**20:,.0f} MiB, and `max_bytes` allows "
-                f"{max_bytes / 2**20:,.0f}. Use fewer samples or snapshots, or raise it."
-            )
-        numbers, sample = elements.sample.unique_consecutive(return_inverse=True)
-        collected.append(elements._replace(sample=sample + samples))
-        samples += len(numbers)
-    if samples < 2:
-        raise ValueError(f"At least two labelled samples are needed, and the data has {samples}.")
-    return [elements for elements in collected if len(elements.truth)]
+@dataclass(frozen=True)
+class Pass:
+    """The data and how to read it. The fields are `compare`'s arguments, and `title` turns on a progress bar."""
+
+    dataloader: Iterable[Any]
+    task: Task
+    unpack: Unpack | None
+    ignore_index: int | None
+    max_bytes: int
+    datamodule: Any = None
+    trainer: Any = None
+    title: str | None = None
+
+    def run(
+        self,
+        ensemble: SnapshotEnsembleModule,
+        predict: Callable[..., Any],
+        take: Callable[[Elements], object],
+        bytes_per_sample: int = 0,
+    ) -> None:
+        """Give `take` each batch's elements.
+
+        Args:
+            ensemble: The ensemble.
+            predict: Gives its stacked outputs.
+            take: Gets the elements of each batch that has a label.
+            bytes_per_sample: How much `take` keeps of each sample.
+        """
+        samples, limit = 0, arguments.count("max_bytes", self.max_bytes)
+        language = Language(ensemble.ensemble.model, is_unpacked=self.unpack is not None)
+        with torch.no_grad(), feeding(ensemble, ensemble.device, datamodule=self.datamodule, like=self.trainer) as feed:
+            for done, batch in enumerate(batches(self.dataloader, self.unpack, feed, self.title)):
+                inputs, labels = language.aligned(*batch)
+                with feed.precision():
+                    stacked = predict(*inputs.args, **inputs.kwargs)
+                elements = to_elements(
+                    stacked, labels, self.task, ensemble.ensemble.merger.class_dim, self.ignore_index
+                )
+                samples += elements.samples
+                expected = max(samples, samples * ((length_of(self.dataloader) or 1) - 1) // (done + 1))
+                _refuse_excess(elements.values.nbytes + expected * bytes_per_sample, limit)
+                if elements.samples:
+                    take(elements)
+                del stacked, elements  # The next batch needs their memory.
+        if samples < 2:
+            raise ValueError(f"At least two labelled samples are needed, and the data has {samples}.")
+
+
+def _refuse_excess(size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(
+            f"One batch's predictions and the samples' scores would take at least {size / 2**20:,.0f} MiB, and "
+            f"`max_bytes` allows {limit / 2**20:,.0f}. Use smaller batches, fewer samples or snapshots, or raise it."
+        )

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 lazy from matplotlib import pyplot
 lazy from matplotlib.axes import Axes
 lazy from matplotlib.figure import Figure
 lazy from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from lightning_snapshot.analysis.tasks import CALIBRATION_BINS
 from lightning_snapshot.cycles.callback import SnapshotEnsembleCallback
 
 _FEWEST_IN_A_BIN = 10
@@ -42,7 +40,8 @@ def draw_sizes(axes: Axes, figure: str, by_size: Sequence[float], others: Mappin
     axes.plot(range(1, len(by_size) + 1), by_size, "o-", label="last m snapshots")
     for index, (name, value) in enumerate(others.items()):
         axes.axhline(value, color=f"C{index + 1}", linestyle="--", label=name)
-    axes.set(xlabel="ensemble size m", ylabel=figure)
+    axes.set_xlabel("ensemble size m")
+    axes.set_ylabel(figure, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if figure == "error":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -63,16 +62,12 @@ def draw_disagreement(axes: Axes, matrix: Tensor) -> None:
             axes.text(column + 1, row + 1, f"{100 * value:.1f}", ha="center", va="center", color=colour, size="small")
 
 
-def draw_reliability(axes: Axes, forecasts: Mapping[str, tuple[Tensor, Tensor]]) -> None:
-    """How often predictions of each probability came true. Bins with too few to say are left out."""
+def draw_reliability(axes: Axes, bins: Mapping[str, Tensor]) -> None:
+    """How often predictions of each probability came true, from `Totals.bins`. Those with too few are left out."""
     axes.plot([0, 1], [0, 1], ":", color="grey", label="calibrated")
-    for name, (probabilities, outcomes) in forecasts.items():
-        bins = (probabilities.nan_to_num() * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
-        counts = bins.bincount()
-        points = [
-            (torch.bincount(bins, values.double()) / counts)[counts >= _FEWEST_IN_A_BIN]
-            for values in (probabilities, outcomes)
-        ]
+    for name, sums in bins.items():
+        counts, *totals = sums[sums[:, 0] >= _FEWEST_IN_A_BIN].T
+        points = [total / counts for total in totals]
         axes.plot(*(values.numpy() for values in points), "o-", markersize=4, label=name)
     axes.set(xlabel="predicted probability", ylabel="observed frequency")
     axes.legend(frameon=False)

@@ -1,111 +1,120 @@
-"""The figures of every candidate, from predictions that are already made."""
+"""The figures of every candidate, added up batch by batch."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_snapshot.analysis.selection import bootstrap_means, greedy_subset
-from lightning_snapshot.analysis.tasks import Elements, Scorer, calibration_error, finished
+from lightning_snapshot.analysis.comparison import Difference
+from lightning_snapshot.analysis.metrics import PairwiseDisagreement
+from lightning_snapshot.analysis.selection import FOLDS, Selection, bootstrap_means
+from lightning_snapshot.analysis.tasks import Classification, Elements, Regression, Scorer, finished
+from lightning_snapshot.analysis.totals import Totals, figures_of
+from lightning_snapshot.ensemble.uncertainty import Task
 
-_FOLDS = 5
-
-
-class Difference(NamedTuple):
-    """A figure less the baseline's, and the ends of its 95% bootstrap interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-class Scores(NamedTuple):
-    """One candidate's figures, and those of them that are means, as a sum for each sample."""
-
-    figures: dict[str, float]
-    sums: dict[str, Tensor]
+GREEDY = "greedy"
+_HELD_BYTES = 16 << 20
 
 
 class Scoring:
-    """Scores subsets of members. Samples are dealt into folds, so that a choice is scored on data it did not see."""
+    """Scores subsets of members. Samples are dealt into folds, so that a choice is scored on data it did not see.
 
-    def __init__(self, collected: list[Elements], scorer: Scorer, seed: int) -> None:
-        self.collected, self.scorer = collected, scorer
+    The first batches are held back until the greedy search has seen them all. Each later one is scored as it comes,
+    with the subsets chosen so far.
+
+    Args:
+        members: For each row, its members. The row `GREEDY` is filled in here.
+        n_snapshots: How many of the members the greedy search may choose.
+        task: The task.
+        metrics: The user's.
+        seed: For the folds and the bootstrap.
+    """
+
+    scorer: Scorer
+
+    def __init__(
+        self, members: Mapping[str, list[int]], n_snapshots: int, task: Task, metrics: Mapping[str, Metric], seed: int
+    ) -> None:
+        self._members, self._n, self._task = members, n_snapshots, task
         self._generator = torch.Generator().manual_seed(seed)
-        self._sample = torch.cat([batch.sample for batch in collected])
-        self.sizes = self._sample.bincount().double()
-        self.n_folds = min(_FOLDS, len(self.sizes))
-        self._fold = torch.randperm(len(self.sizes), generator=self._generator) % self.n_folds
+        self.totals = {name: Totals(metrics, by_row=task == "multilabel") for name in members}
+        self.disagreement = PairwiseDisagreement(max(n_snapshots, 2), task="multiclass", matrix=True)
+        self.disagreement.sync_on_compute = False
+        self.bytes_per_sample = 8 * (2 * len(members) + 1)
+        self._held: list[tuple[Elements, Tensor]] | None = []
+        self._by_sample: list[Tensor] = []
+        self._samples = self._held_bytes = 0
 
-    def greedy_subsets(self, n_members: int) -> tuple[list[list[int]], list[int]]:
-        """For each fold the subset chosen without it, and the subset chosen on all the data."""
-        essentials = torch.cat([self.scorer.essentials(b.values[:n_members], b.truth) for b in self.collected], 1)
-        fold = self._fold[self._sample]
-        by_fold = [greedy_subset(essentials[:, fold != index], self.scorer.loss_of) for index in range(self.n_folds)]
-        return by_fold, greedy_subset(essentials, self.scorer.loss_of)
+    def add(self, batch: Elements) -> None:
+        """Take one batch."""
+        if not self._samples:
+            is_regression, has_variance = self._task == "regression", batch.values.shape[2] == 2
+            self.scorer = Regression(has_variance=has_variance) if is_regression else Classification(self._task)
+            self._figures = list(dict.fromkeys([self.scorer.headline, self.scorer.loss]))
+            self.selection = Selection(self.scorer.loss_of, self._n, self._generator)
+        folds = ((self._samples + torch.randperm(batch.samples, generator=self._generator)) % FOLDS)[batch.sample]
+        self._samples += batch.samples
+        self.selection.add(self.scorer.essentials(batch.values, batch.truth), folds)
+        if self._task != "regression" and self._n > 1:
+            self.disagreement.update(batch.values[: self._n])
+        if self._held is None:
+            self._score(batch, folds)
+            return
+        self._held.append((batch, folds))
+        self._held_bytes += batch.values.nbytes
+        if self._held_bytes > _HELD_BYTES:
+            self.score_held()
 
-    def merged(self, batch: Elements, by_fold: Sequence[list[int]]) -> Tensor:
-        """A batch's prediction, from one subset of members or from one for each fold."""
-        result = self.scorer.merge(batch.values[by_fold[0]])
-        for index, members in enumerate(by_fold):
-            if members != by_fold[0]:
-                rows = self._fold[batch.sample] == index
-                result[rows] = self.scorer.merge(batch.values[:, rows][members])
-        return result
+    def score_held(self) -> None:
+        """Score the batches that have been held back, and hold no more."""
+        held, self._held = self._held or [], None
+        for batch, folds in held:
+            self._score(batch, folds)
 
-    def forecasts(self, by_fold: Sequence[list[int]]) -> tuple[Tensor, Tensor] | None:
-        """All the probabilities that a candidate gave, and whether each came true."""
-        pairs = [pair for b in self.collected if (pair := self.scorer.forecasts(self.merged(b, by_fold), b.truth))]
-        return (torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs])) if pairs else None
+    def rows(self) -> dict[str, dict[str, float]]:
+        """Each candidate's figures. If its loss is NaN, they all are."""
+        rows = {name: figures_of([totals] * FOLDS) | totals.metric_values() for name, totals in self.totals.items()}
+        return {
+            name: dict.fromkeys(row, math.nan) if math.isnan(row[self.scorer.loss]) else row
+            for name, row in rows.items()
+        }
 
-    def score(self, by_fold: Sequence[list[int]], metrics: Mapping[str, Metric], labels: int = 0) -> Scores:
-        """A candidate's figures. Extra `metrics` get rows of `labels` elements each, if that is not 0."""
-        sums: dict[str, Tensor] = {}
-        own = {name: metric.clone().cpu() for name, metric in metrics.items()}
-        for metric in own.values():
-            metric.reset()
-        for batch in self.collected:
-            merged = self.merged(batch, by_fold)
-            for name, values in self.scorer.figures(merged, batch.truth).items():
-                if name not in sums:
-                    sums[name] = torch.zeros_like(self.sizes)
-                sums[name].index_add_(0, batch.sample, values.double())
-            for metric in own.values():
-                pair = self.scorer.for_metrics(merged), batch.truth
-                metric.update(*(tensor.view(-1, labels) if labels else tensor for tensor in pair))
-        figures = {name: float(finished(name, total.sum() / self.sizes.sum())) for name, total in sums.items()}
-        if forecasts := self.forecasts(by_fold):
-            figures["ece"] = calibration_error(*forecasts)
-        for name, metric in own.items():
-            if not isinstance(value := metric.compute(), Tensor) or value.numel() != 1:
-                raise ValueError(f"The metric {name!r} must give one number. Set its `average`.")
-            figures[name] = float(value)
-        return Scores(figures, sums)
+    def expected(self) -> dict[str, float]:
+        """The figures of taking, for each fold, the candidate with the lowest loss on the other folds."""
+        fixed = {name: members for name, members in self._members.items() if name != GREEDY}
+        greedy = [{GREEDY: subset} if GREEDY in self._members else {} for subset in self.selection.by_fold()]
+        return figures_of([self.totals[self.selection.best(fixed | greedy[fold], fold)] for fold in range(FOLDS)])
 
-    def differences(self, scores: Mapping[str, Scores], baseline: str) -> dict[str, dict[str, Difference]]:
+    def differences(self, rows: Mapping[str, Mapping[str, float]], baseline: str) -> dict[str, dict[str, Difference]]:
         """How each candidate's headline figure and loss differ from the baseline's."""
-        figures = list(dict.fromkeys([self.scorer.headline, self.scorer.loss]))
-        columns = [(name, figure) for name in scores for figure in figures]
-        sums = torch.stack([scores[name].sums[figure] for name, figure in columns], 1)
-        means = dict(zip(columns, bootstrap_means(sums, self.sizes, self._generator).T, strict=True))
-        result: dict[str, dict[str, Difference]] = {name: {} for name in scores}
+        columns = [(name, figure) for name in self._members for figure in self._figures]
+        by_sample, self._by_sample = torch.cat(self._by_sample), []
+        means = dict(zip(columns, bootstrap_means(by_sample[:, 1:], by_sample[:, 0], self._generator).T, strict=True))
+        result: dict[str, dict[str, Difference]] = {name: {} for name in self._members}
         for name, figure in columns:
             resampled = finished(figure, means[name, figure]) - finished(figure, means[baseline, figure])
             interval = resampled.quantile(resampled.new_tensor([0.025, 0.975])).tolist()
-            result[name][figure] = Difference(
-                scores[name].figures[figure] - scores[baseline].figures[figure], *interval
-            )
+            result[name][figure] = Difference(rows[name][figure] - rows[baseline][figure], *interval)
         return result
 
-    def picked_by_fold(self, fixed: Sequence[tuple[list[int], Scores]], greedy: Sequence[list[int]]) -> list[list[int]]:
-        """For each fold, the candidate with the lowest loss on the other folds."""
-        picked = []
-        for index, subset in enumerate(greedy):
-            candidates, others = [*fixed, (subset, self.score([subset], {}))], self._fold != index
-            losses = [
-                float(scores.sums[self.scorer.loss][others].sum().nan_to_num(torch.inf)) for _, scores in candidates
-            ]
-            picked.append(candidates[losses.index(min(losses))][0])
-        return picked
+    def _score(self, batch: Elements, folds: Tensor) -> None:
+        columns = [torch.ones(len(folds), dtype=torch.float64)]
+        for name, members in self._members.items():
+            merged = self._merged(batch, folds, self.selection.by_fold() if name == GREEDY else [members])
+            figures = self.totals[name].add(self.scorer, merged, batch, folds)
+            columns += [figures[figure] for figure in self._figures]
+        by_element = torch.stack(columns, 1)
+        self._by_sample.append(
+            by_element.new_zeros(batch.samples, len(columns)).index_add_(0, batch.sample, by_element)
+        )
+
+    def _merged(self, batch: Elements, folds: Tensor, by_fold: Sequence[list[int]]) -> Tensor:
+        """A batch's prediction, from one subset of members or from one for each fold."""
+        result = self.scorer.merge([batch.values[member] for member in by_fold[0]])
+        for fold, members in enumerate(by_fold):
+            if members != by_fold[0]:
+                rows = folds == fold
+                result[rows] = self.scorer.merge([batch.values[member, rows] for member in members])
+        return result

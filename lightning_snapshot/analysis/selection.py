@@ -1,11 +1,13 @@
 """Choosing members, and telling a gain from noise."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+FOLDS = 5
 _RESAMPLES = 1000
+_MOST_ELEMENTS = 1 << 17
 
 
 def greedy_subset(essentials: Tensor, loss_of: Callable[[Tensor], Tensor]) -> list[int]:
@@ -36,9 +38,66 @@ def greedy_subset(essentials: Tensor, loss_of: Callable[[Tensor], Tensor]) -> li
     return sorted(chosen)
 
 
+class Selection:
+    """Chooses members on all folds but one. Past `_MOST_ELEMENTS`, it keeps a random share of the elements.
+
+    Args:
+        loss_of: Gives each element's loss from the mean of some members' essentials.
+        n_snapshots: How many of the members the greedy search may choose.
+        generator: The source of randomness.
+    """
+
+    def __init__(self, loss_of: Callable[[Tensor], Tensor], n_snapshots: int, generator: torch.Generator) -> None:
+        self._loss_of, self._n, self._generator = loss_of, n_snapshots, generator
+        self._parts: list[tuple[Tensor, Tensor]] = []
+        self._by_fold: list[list[int]] = []
+        self._share, self._kept, self._seen, self._chosen_at = 1.0, 0, 0, 0
+
+    def add(self, essentials: Tensor, folds: Tensor) -> None:
+        """Take a batch's essentials, and the fold of each element."""
+        self._seen += len(folds)
+        self._keep(essentials, folds, self._share)
+        while self._kept > _MOST_ELEMENTS:
+            joined = self._joined()
+            self._parts, self._kept, self._share = [], 0, self._share / 2
+            self._keep(*joined, 0.5)
+
+    def by_fold(self) -> list[list[int]]:
+        """For each fold, the greedy subset of the others. It is chosen again whenever the data has doubled."""
+        if self._seen >= 2 * self._chosen_at:
+            essentials, folds = self._joined()
+            self._by_fold = [
+                greedy_subset(essentials[: self._n, folds != fold], self._loss_of) for fold in range(FOLDS)
+            ]
+            self._chosen_at = self._seen
+        return self._by_fold
+
+    def on_all(self) -> list[int]:
+        """The greedy subset of all folds."""
+        return greedy_subset(self._joined()[0][: self._n], self._loss_of)
+
+    def best(self, subsets: Mapping[str, list[int]], fold: int) -> str:
+        """The name of the subset with the lowest loss outside this fold."""
+        essentials, folds = self._joined()
+        others = essentials[:, folds != fold]
+        return min(
+            subsets, key=lambda name: float(self._loss_of(others[subsets[name]].mean(0)).mean().nan_to_num(torch.inf))
+        )
+
+    def _keep(self, essentials: Tensor, folds: Tensor, share: float) -> None:
+        kept = torch.rand(len(folds), generator=self._generator) < share
+        self._parts.append((essentials[:, kept], folds[kept]))
+        self._kept += len(self._parts[-1][1])
+
+    def _joined(self) -> tuple[Tensor, Tensor]:
+        essentials, folds = zip(*self._parts, strict=True)
+        self._parts = [(torch.cat(essentials, 1), torch.cat(folds))]
+        return self._parts[0]
+
+
 def _resamples(samples: int, generator: torch.Generator) -> Iterator[Tensor]:
     """How often each sample is drawn, for a few resamples at a time."""
-    for rows in torch.arange(_RESAMPLES).split(max(1, (1 << 22) // samples)):
+    for rows in torch.arange(_RESAMPLES).split(max(1, (1 << 19) // samples)):
         draws = torch.randint(samples, (len(rows), samples), generator=generator)
         yield torch.zeros(draws.shape, dtype=torch.float64).scatter_add_(
             1, draws, torch.ones(1, dtype=torch.float64).expand(draws.shape)

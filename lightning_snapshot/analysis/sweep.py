@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 import lightning.pytorch as pl
 import pytorch_lightning
-from lightning.pytorch.utilities.seed import isolate_rng
 lazy from matplotlib.figure import Figure
 
 from lightning_snapshot.analysis import plots
 from lightning_snapshot.analysis.batches import load_into, restoring_weights
+from lightning_snapshot.analysis.monitored import validated
 from lightning_snapshot.analysis.table import Table
 from lightning_snapshot.base.arguments import choice, invalid
 from lightning_snapshot.posthoc.reconstruct import profile_error, reconstruct_ema
@@ -62,6 +62,7 @@ def sweep_ema(
     sigma_rels: Iterable[float] = (0.03, 0.05, 0.075, 0.10, 0.125, 0.15, 0.20, 0.25),
     step: int | None = None,
     trainer: pl.Trainer | None = None,
+    weights_only: bool = True,
 ) -> Sweep:
     """Run the model's own validation on the average of each width. The model's weights are left as they were.
 
@@ -75,8 +76,12 @@ def sweep_ema(
         sigma_rels: The widths.
         step: As for `reconstruct_ema`.
         trainer: The Trainer to validate with; by default one on one device that writes nothing.
+        weights_only: As for `reconstruct_ema`.
     """
-    errors = {float(width): profile_error(dirpath, sigma_rel=width, step=step) for width in sorted(sigma_rels)}
+    errors = {
+        float(width): profile_error(dirpath, sigma_rel=width, step=step, weights_only=weights_only)
+        for width in sorted(sigma_rels)
+    }
     if not errors:
         raise invalid("sigma_rels", sigma_rels, "at least one width")
     namespace: Any = pytorch_lightning if isinstance(model, pytorch_lightning.LightningModule) else pl
@@ -84,10 +89,8 @@ def sweep_ema(
     rows = {}
     with restoring_weights(model):
         for width in errors:
-            load_into(model, reconstruct_ema(dirpath, sigma_rel=width, step=step))
-            with isolate_rng():
-                results = trainer.validate(model, dataloaders, verbose=False, datamodule=datamodule)
-            rows[width] = {name: value for result in results for name, value in result.items()}
+            load_into(model, reconstruct_ema(dirpath, sigma_rel=width, step=step, weights_only=weights_only))
+            rows[width] = validated(trainer, model, dataloaders, datamodule)
             if not rows[width]:
                 raise ValueError("The model's validation logged nothing to compare. Call `self.log` in its step.")
     return Sweep(rows, errors)

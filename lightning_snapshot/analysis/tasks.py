@@ -5,12 +5,12 @@ Each element is a row of numbers: log probabilities of its classes, or a mean an
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
-from torchmetrics.functional.classification import binary_calibration_error
 
 from lightning_snapshot.base.structure import tensors_in
 from lightning_snapshot.base.tensors import is_fractional, wide
@@ -29,16 +29,23 @@ class Elements(NamedTuple):
     Attributes:
         values: ``(members, elements, numbers)``.
         truth: ``(elements,)``.
-        sample: The index of the sample that each element belongs to.
+        sample: The index of the sample that each element belongs to, among those that have a label.
+        used: In the shape of the predictions, which of them have a label, and so are elements.
     """
 
     values: Tensor
     truth: Tensor
     sample: Tensor
+    used: Tensor
+
+    @property
+    def samples(self) -> int:
+        """How many samples have a label."""
+        return int(self.sample[-1]) + 1 if len(self.sample) else 0
 
 
 def to_elements(stacked: Any, labels: Any, task: Task, class_dim: int | None, ignore_index: int | None) -> Elements:
-    """One batch's elements, on the CPU, from outputs that are stacked over members."""
+    """One batch's elements, on the CPU, from outputs that are stacked over members. A label that is NaN is missing."""
     if labels is None:
         raise ValueError("The batches have no labels. Give `unpack=lambda batch: (inputs, labels)`.")
     tensors = {path: t.detach().to("cpu", wide(t.dtype)) for path, t in tensors_in(stacked).items() if is_fractional(t)}
@@ -59,16 +66,19 @@ def to_elements(stacked: Any, labels: Any, task: Task, class_dim: int | None, ig
         )
     truth, values = truth.flatten(), values.reshape(len(values), -1, values.shape[-1])
     sample = torch.arange(shape[0] if shape else 1).repeat_interleave(shape[1:].numel())
+    used = ~truth.isnan()
+    if task != "regression" and ignore_index is not None:
+        used &= truth.double() != ignore_index
+    values, sample = values if used.all() else values[:, used], sample[used].unique_consecutive(return_inverse=True)[1]
     if task == "regression":
-        return Elements(values, truth.to(values.dtype), sample)
-    used = torch.ones_like(truth, dtype=torch.bool) if ignore_index is None else truth.double() != ignore_index
+        return Elements(values, truth[used].to(values.dtype), sample, used.view(shape))
     classes = truth[used].long()
     if (wrong := (classes != truth[used]) | (classes < 0) | (classes >= values.shape[-1])).any():
         raise ValueError(
             f"For task={task!r} labels must be whole numbers from 0 to {values.shape[-1] - 1}, or `ignore_index`, "
             f"but one is {truth[used][wrong][0].item()}."
         )
-    return Elements(values[:, used], classes, sample[used])
+    return Elements(values, classes, sample, used.view(shape))
 
 
 class Classification:
@@ -80,7 +90,7 @@ class Classification:
         self._is_binary = task != "multiclass"
         self.average: Method = "sigmoid" if self._is_binary else "softmax"
 
-    def merge(self, values: Tensor) -> Tensor:
+    def merge(self, values: Sequence[Tensor]) -> Tensor:
         """Several members' elements as one prediction."""
         return averaging.log_mean_exp(values)
 
@@ -120,9 +130,9 @@ class Regression:
         self.loss = "nll" if has_variance else "rmse"
         self.average: Method = "gaussian" if has_variance else "mean"
 
-    def merge(self, values: Tensor) -> Tensor:
+    def merge(self, values: Sequence[Tensor]) -> Tensor:
         if self._has_variance:
-            return torch.stack(averaging.gaussian(values[..., 0], values[..., 1]), 1)
+            return torch.stack(averaging.gaussian([each[:, 0] for each in values], [each[:, 1] for each in values]), 1)
         return averaging.mean(values)
 
     def essentials(self, values: Tensor, truth: Tensor) -> Tensor:
@@ -154,11 +164,6 @@ type Scorer = Classification | Regression
 def finished(figure: str, mean: Tensor) -> Tensor:
     """A figure, from the mean of its values for each element."""
     return mean.sqrt() if figure == "rmse" else mean
-
-
-def calibration_error(probabilities: Tensor, outcomes: Tensor) -> float:
-    """The expected calibration error, over bins of equal width."""
-    return float(binary_calibration_error(probabilities, outcomes, CALIBRATION_BINS, validate_args=False))
 
 
 def _gaussian_nll(square: Tensor, variance: Tensor) -> Tensor:

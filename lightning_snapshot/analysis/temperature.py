@@ -1,14 +1,21 @@
 """Temperature scaling (Guo et al. 2017)."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import numpy as np
+from numpy.polynomial.chebyshev import Chebyshev, chebpts2
+
 from lightning_snapshot.analysis.batches import Unpack
-from lightning_snapshot.analysis.collect import MAX_BYTES, collect
+from lightning_snapshot.analysis.collect import MAX_BYTES, Pass
 from lightning_snapshot.analysis.tasks import Elements
 from lightning_snapshot.base.arguments import choice
 from lightning_snapshot.base.structure import map_tensors
 from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
+
+# The NLL's slope is smooth in log T. So one pass adds it up at these values, and a polynomial gives it in between.
+_LOG_TEMPERATURES = math.log(100) * chebpts2(48)
 
 
 def fit_temperature(
@@ -26,31 +33,38 @@ def fit_temperature(
     submodule that gives the final logits.
     """
     choice("task", task, ("multiclass", "binary", "multilabel"))
+    slopes = np.zeros_like(_LOG_TEMPERATURES)
     before, ensemble.temperature = ensemble.temperature, 1.0
     try:
-        collected = collect(
+        Pass(dataloader, task, unpack, ignore_index, max_bytes).run(
+            ensemble,
             lambda *args, **kwargs: map_tensors(lambda tensor: tensor[None], ensemble(*args, **kwargs)),
-            dataloader,
-            ensemble.device,
-            task=task,
-            unpack=unpack,
-            class_dim=ensemble.ensemble.merger.class_dim,
-            ignore_index=ignore_index,
-            max_bytes=max_bytes,
-            title=None,
+            lambda batch: np.add(slopes, _slopes(batch), out=slopes),
         )
     finally:
         ensemble.temperature = before
-    low, high = 0.01, 100.0
-    while high / low > 1 + 1e-6:  # The NLL is convex in 1 / T, so its slope changes sign once.
-        middle = (low * high) ** 0.5
-        low, high = (middle, high) if sum(_slope(batch, middle) for batch in collected) > 0 else (low, middle)
-    ensemble.temperature = low
-    return low
+    ensemble.temperature = math.exp(_root(slopes))
+    return ensemble.temperature
 
 
-def _slope(batch: Elements, temperature: float) -> float:
-    """The derivative of the summed NLL with respect to 1 / T."""
-    logits = batch.values[0].double()
-    expected = ((logits / temperature).softmax(1) * logits).nansum(1)
-    return float((expected - logits.gather(1, batch.truth[:, None])[:, 0]).sum())
+def _slopes(batch: Elements) -> list[float]:
+    """The derivative of the summed NLL with respect to 1 / T, at each temperature."""
+    logits = batch.values[0]
+    logits = logits - logits.gather(1, batch.truth[:, None])
+    if logits.isnan().any():
+        raise ValueError(
+            "The ensemble's output is NaN or not finite for some labels. Look for such values in the data."
+        )
+    finite = logits.nan_to_num(neginf=0)  # A masked class has no probability.
+    return [float(((logits / math.exp(each)).softmax(1) * finite).sum(1).double().sum()) for each in _LOG_TEMPERATURES]
+
+
+def _root(slopes: np.ndarray) -> float:
+    """The log of the best temperature. The NLL is convex in 1 / T, so its slope changes sign once."""
+    too_low = int((slopes > 0).sum())
+    low, high = _LOG_TEMPERATURES[max(too_low - 1, 0)], _LOG_TEMPERATURES[min(too_low, len(slopes) - 1)]
+    slope = Chebyshev.fit(_LOG_TEMPERATURES, slopes, len(slopes) - 1)
+    while high - low > 1e-7:
+        middle = (low + high) / 2
+        low, high = (middle, high) if slope(middle) > 0 else (low, middle)
+    return float(low)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+STATISTICS = ("running_mean", "running_var")  # What normalization layers call theirs.
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
 

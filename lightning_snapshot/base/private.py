@@ -49,6 +49,9 @@ PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 
+# The base of every BatchNorm, also of the class that Lightning turns a SyncBatchNorm back into.
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
 # What every conversion of a module, such as `.to` and `.half`, goes through.
 CONVERT = "_apply"
 

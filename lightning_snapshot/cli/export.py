@@ -13,7 +13,7 @@ from lightning_snapshot.base.tensors import compact
 from lightning_snapshot.posthoc.reconstruct import reconstruct_ema
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.formats import FORMAT, HEADER
-from lightning_snapshot.storage.importers import load_weights
+from lightning_snapshot.storage.importers import is_a_model_folder, load_weights
 from lightning_snapshot.storage.sources import resolve
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -31,6 +31,7 @@ def export(
     dtype: str | None,
     strip_prefix: str | None,
     force: bool,
+    weights_only: bool,
 ) -> None:
     """Write one set of weights as a plain file. The arguments are the command's options."""
     output = files.locate(output)
@@ -41,13 +42,13 @@ def export(
     if (step is not None and sigma_rel is None) or (last is not None and which != "soup"):
         raise ValueError("--step goes with --sigma-rel, and --last with --which soup.")
     if sigma_rel is not None:
-        state = reconstruct_ema(source, sigma_rel=sigma_rel, step=step)
+        state = reconstruct_ema(source, sigma_rel=sigma_rel, step=step, weights_only=weights_only)
     elif which == "soup":
-        state = soup(resolve(source, last))
-    elif files.is_folder(source):
+        state = soup(resolve(source, last, weights_only=weights_only))
+    elif files.is_folder(source) and not is_a_model_folder(files.locate(source), name):
         raise ValueError(f"{source} is a folder. Give one of its files, or add --which soup or --sigma-rel.")
     else:
-        state = load_weights(source, which or "ema", name=name)
+        state = load_weights(source, which or "ema", name=name, weights_only=weights_only)
 
     total, state = len(state), _submodule(cleaned(state), strip_prefix)
     state = _converted(state, getattr(torch, dtype)) if dtype else state

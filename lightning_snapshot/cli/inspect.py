@@ -9,35 +9,41 @@ from lightning_snapshot.base.tensors import identity
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.ensemble_file import saved_in
 from lightning_snapshot.storage.formats import average_states
-from lightning_snapshot.storage.importers import holdings
+from lightning_snapshot.storage.importers import Holdings, holdings, holdings_at, is_a_model_folder
 from lightning_snapshot.storage.snapshot import header_of
 
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".pth.tar")
 
 
-def inspect(path: str) -> None:
+def inspect(path: str, *, weights_only: bool = True) -> None:
     """Print what a file, or each weight file in a folder, holds. Raises if any is damaged or missing."""
     location = files.locate(path)
     if not files.is_folder(location):
-        _show(location, _describe(files.read(location), location))
+        _show(location, _describe(files.read(location, weights_only=weights_only), location))
+        return
+    if is_a_model_folder(location, None):
+        found = holdings_at(location, None, weights_only=weights_only)
+        _show(location, iter([found.kind, *_sets(found)]))
         return
     names = sorted(name for name in files.names_in(location) if name.endswith(_SUFFIXES))
     if not names:
         raise FileNotFoundError(f"{location} holds no checkpoints or snapshots. Give the folder that they are in.")
-    faulty, lineage = [], (0, set[str]())
+    faulty, newest, lineage = [], dict[str, Any](), set[str]()
     for name in names:
         try:
-            contents = files.read(f"{location}/{name}")
+            contents = files.read(f"{location}/{name}", weights_only=weights_only)
             _show(name, _describe(contents, name))
         except (OSError, ValueError) as error:
             faulty.append(name)
             _show(name, iter([f"error: {error}"]))
         else:
             header = header_of(contents, name)
-            lineage = max(lineage, (header.get("serial", 0), {name, *header.get("follows", ())}), key=lambda x: x[0])
-    if lineage[1]:
-        _show("The folder reads as", (name + " (missing)" * (name not in names) for name in sorted(lineage[1])))
-    if faulty := faulty + sorted(lineage[1] - set(names)):
+            if header.get("serial", 0) > newest.get("serial", 0):
+                newest, lineage = header, {name, *header["follows"]}
+    if lineage:
+        title = "The folder reads as" + " an unfinished run" * (newest.get("finished") is False)
+        _show(title, (name + " (missing)" * (name not in names) for name in sorted(lineage)))
+    if faulty := faulty + sorted(lineage - set(names)):
         raise ValueError(f"These files are unreadable or missing: {listed(faulty)}.")
     print(f"All {len(names)} files are whole.")
 
@@ -57,6 +63,11 @@ def _summary(state: Mapping[str, Any]) -> str:
     return f"{_size(state)}: {listed(state, 2)}"
 
 
+def _sets(found: Holdings) -> Iterator[str]:
+    for name, weights in (("average", found.ema), ("raw", found.raw)):
+        yield f"{name}: {'none' if isinstance(weights, str) else _summary(weights)}"
+
+
 def _describe(contents: Mapping[str, Any], path: str) -> Iterator[str]:
     header, found = header_of(contents, path), holdings(contents, path)
     facts = {
@@ -73,8 +84,7 @@ def _describe(contents: Mapping[str, Any], path: str) -> Iterator[str]:
     if "sigma_rels" in header:
         yield f"averages of sigma_rel {listed(header['sigma_rels'])}: {_summary(contents['averages'][0])}"
         return
-    for name, weights in (("average", found.ema), ("raw", found.raw)):
-        yield f"{name}: {'none' if isinstance(weights, str) else _summary(weights)}"
+    yield from _sets(found)
     for key, state in average_states(contents).items():
         yield f"{key}: {state['tally']['updates']} updates"
     for title, key in (("frozen, left out", "frozen"), ("hyper-parameters left out", "omitted_hyper_parameters")):

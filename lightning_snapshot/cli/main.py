@@ -51,6 +51,10 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--dtype", choices=DTYPES, help="convert floating-point tensors (default: as stored)")
     command.add_argument("--strip-prefix", metavar="PREFIX", help="keep only this submodule, under its own names")
     command.add_argument("--force", action="store_true", help="replace the output if it exists")
+
+    for command in commands.choices.values():
+        trust = "open files that could run code as they load; only for files that you trust"
+        command.add_argument("--no-weights-only", dest="weights_only", action="store_false", help=trust)
     return parser
 
 

@@ -1,14 +1,16 @@
 """`SnapshotEnsembleCallback`: when the cycles are planned and the weights are captured."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
 
 from lightning_snapshot.base import arguments
-from lightning_snapshot.cycles import messages, rates
-from lightning_snapshot.cycles.capture import capture, survey
+from lightning_snapshot.cycles import messages, peaks
+from lightning_snapshot.cycles.capture import capture, divergence_check, survey
 from lightning_snapshot.cycles.driver import Driver
 from lightning_snapshot.cycles.schedule import Cycles, plan_cycles
 from lightning_snapshot.ema.callback import EMACallback
@@ -29,7 +31,7 @@ class SnapshotEnsembleCallback(RecordingCallback):
     Args:
         n_cycles: How many cycles to cut the run into.
         cycle_steps: A fixed cycle length instead; cycles then repeat until training stops.
-        max_lr: The first param group's peak, by default the optimizer's own. Other groups keep their ratio to it.
+        max_lr: The first param group's peak, by default that of its own schedule. Other groups keep their ratio to it.
         min_lr: The first param group's floor, likewise.
         warmup_steps: Steps of linear warm-up in the first cycle, or a share of the run as a float below 1.
         start_step: Steps to leave to the module's own scheduler first, or a share of the run.
@@ -80,9 +82,12 @@ class SnapshotEnsembleCallback(RecordingCallback):
         snapshots = self.snapshots
         if not snapshots:
             return []
-        cycles, peak = Cycles(**self._progress["cycles"]), self._progress["peaks"][0][0]
-        steps = range(cycles.start, snapshots[-1].step)
-        return [peak * cycles.share_of_peak(step, self.min_lr / peak) for step in steps]
+        cycles, rates = Cycles(**self._progress["cycles"]), list[float]()
+        ranges = self._progress.get("ranges") or [(0, self._progress["peaks"][0][0], self.min_lr)]
+        for step in range(cycles.start, snapshots[-1].step):
+            _, peak, floor = next(each for each in reversed(ranges) if each[0] <= step)
+            rates.append(peak * cycles.share_of_peak(step, floor / peak))
+        return rates
 
     @property
     def state_key(self) -> str:
@@ -100,14 +105,13 @@ class SnapshotEnsembleCallback(RecordingCallback):
         clock, self._layout = Clock.of(trainer), Layout(pl_module, trainer.strategy)
         optimizers = chosen_optimizers(trainer, self.optimizer_idx)
         schedulers = [c.scheduler for c in trainer.lr_scheduler_configs if c.scheduler.optimizer in optimizers]
-        self._progress = self._progress or {
-            "clock": asdict(clock),
-            "cycles": asdict(self._plan(trainer, clock)),
-            "peaks": rates.intended_peaks(optimizers, schedulers, self.max_lr),
-            "base": survey(trainer, self._layout, save_frozen=self.save_frozen),
-        }
-        peak = self._progress["peaks"][0][0]
-        arguments.number("min_lr", self.min_lr, f"[0, {peak})")
+        self._progress = self._progress or self._first_progress(trainer, clock, optimizers)
+        messages.announce_ignored(self._progress.get("planned_with", {}), self._planned_with(trainer))
+        peak = self._take_range(clock.now(trainer))
+        self._planned, self._check = (
+            Cycles(**self._progress["cycles"]).planned(clock.total),
+            divergence_check(pl_module),
+        )
         series = self._open_series(trainer, may_lack_files=self.keep_last is not None)
         self._driver = driver = Driver(trainer, self, self._progress, self.min_lr, self.optimizer_idx)
         messages.announce(trainer, driver.cycles, clock.total, (peak, self.min_lr), series.folder)
@@ -143,10 +147,45 @@ class SnapshotEnsembleCallback(RecordingCallback):
         super().on_exception(trainer, pl_module, exception)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_driver": None, "_layout": None}
+        return {**super().__getstate__(), "_driver": None, "_layout": None, "_check": None}
 
     def _is_new_run(self, trainer: Trainer) -> bool:
         return Clock.of(trainer).now(trainer) == 0
+
+    def _first_progress(self, trainer: Trainer, clock: Clock, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
+        assert self._layout
+        cycles, own = self._plan(trainer, clock), peaks.own_peaks(trainer, optimizers)
+        return {
+            "clock": asdict(clock),
+            "cycles": asdict(cycles),
+            "planned_with": self._planned_with(trainer),
+            "peaks": own,
+            "own_peak": None if peaks.hides_its_rate(trainer, optimizers[0]) else own[0][0],
+            "base": survey(trainer, self._layout, save_frozen=self.save_frozen),
+        }
+
+    def _planned_with(self, trainer: Trainer) -> dict[str, Any]:
+        names = ("n_cycles", "cycle_steps", "start_step", "warmup_steps", "optimizer_idx", "save_frozen")
+        return {f"`{name}`": getattr(self, name) for name in names} | {
+            "the batches in an epoch": trainer.num_training_batches
+        }
+
+    def _take_range(self, step: int) -> float:
+        """Apply `max_lr` and `min_lr` from this step on, and return the first group's peak."""
+        progress = self._progress
+        before = progress["peaks"][0][0]
+        peak: float | None = self.max_lr or progress.get("own_peak", before)  # 0.1.0 kept only the peak in use.
+        if peak is None:
+            raise ValueError(
+                "The optimizer has `lr=1` and a LambdaLR gives the real learning rate, so its peak is unknown. "
+                "Give SnapshotEnsembleCallback a `max_lr`."
+            )
+        if peak != before or not peak:
+            progress["peaks"] = peaks.scaled(progress["peaks"], peak)
+        arguments.number("min_lr", self.min_lr, f"[0, {peak})")
+        earlier = progress.get("ranges", [(0, before, self.min_lr)] if "own_peak" not in progress else [])
+        progress["ranges"] = [*earlier, (step if earlier else 0, peak, self.min_lr)]
+        return peak
 
     def _plan(self, trainer: Trainer, clock: Clock) -> Cycles:
         if trainer.fast_dev_run and clock.total:  # type: ignore[attr-defined]
@@ -167,7 +206,8 @@ class SnapshotEnsembleCallback(RecordingCallback):
         with ema.averaged_weights() if ema else nullcontext():
             source = "ema" if ema and ema.num_updates else "raw"
             contents = capture(trainer, self._layout, self._progress["base"], source)
-            self._series.add(cycle, step, contents, self.keep_last)
+            finished = None if self._planned is None else cycle >= self._planned
+            self._series.add(cycle, step, contents, finished=finished, keep_last=self.keep_last, check=self._check)
 
     def _stop(self) -> Driver | None:
         driver, self._driver = self._driver, None

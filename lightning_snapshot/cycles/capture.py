@@ -1,7 +1,7 @@
 """Turning a model in training into the contents of a snapshot file."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning
@@ -9,7 +9,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.names import clean, cleaned
+from lightning_snapshot.base.divergence import diverged, not_finite
+from lightning_snapshot.base.names import STATISTICS, clean, cleaned
 from lightning_snapshot.base.tensors import fingerprint
 from lightning_snapshot.storage.formats import HEADER
 from lightning_snapshot.storage.snapshot import plain_state_dict, split_plain
@@ -35,6 +36,24 @@ def survey(trainer: Trainer, layout: Layout, *, save_frozen: bool) -> Fingerprin
         return {}
     state = plain_state_dict(layout.whole_state_dict(every_rank=False))
     return {} if save_frozen or not trainer.is_global_zero else _fingerprints(_frozen(layout.model, state))
+
+
+def divergence_check(model: nn.Module) -> Callable[[dict[str, Any]], None]:
+    """A check of a snapshot's contents. A parameter that is infinite already is taken to be a mask."""
+    parameters = cleaned(dict(model.named_parameters(remove_duplicate=False)))
+    masks = not_finite({name: parameter.detach() for name, parameter in parameters.items()}).keys()
+
+    def check(contents: dict[str, Any]) -> None:
+        found = cleaned(not_finite(contents["state_dict"]))
+        trained = (name for name in found if name in parameters or name.endswith(STATISTICS))
+        if names := [name for name in trained if name not in masks or found[name].isnan().any()]:
+            cycle = f"Cycle {contents[HEADER]['cycle']}"
+            raise RuntimeError(
+                f"{diverged(cycle, names)} It gives no snapshot, and the earlier ones are kept. Resume from an earlier "
+                "checkpoint with a lower `max_lr`."
+            )
+
+    return check
 
 
 def capture(trainer: Trainer, layout: Layout, base: Fingerprints, source: str) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """What the user is told about the cycles."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -33,6 +34,15 @@ def announce(trainer: Trainer, cycles: Cycles, total: int | None, lrs: tuple[flo
         )
 
 
+def announce_ignored(planned_with: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Say which changes since the checkpoint have no effect."""
+    if changes := [f"{name} from {was} to {now[name]}" for name, was in planned_with.items() if was != now[name]]:
+        rank_zero_warn(
+            f"The resumed run keeps the cycles that it planned, so this change does not move them: {listed(changes)}. "
+            "For other cycles, load only the weights and start a new run."
+        )
+
+
 def announce_override(schedulers: list[Any], cycles: Cycles) -> None:
     """Say that the module's schedulers no longer decide the learning rate."""
     if schedulers:
@@ -43,7 +53,7 @@ def announce_override(schedulers: list[Any], cycles: Cycles) -> None:
 def report(cycles: Cycles, total: int | None, done: int, kept: int) -> None:
     """Say how many snapshots the run has, if it stopped before its last cycle was over."""
     finished = cycles.finished(done)
-    planned = max(cycles.count, cycles.finished(total)) if total else None
+    planned = cycles.planned(total)
     outcome = f"Training ended at step {done} with {finished}{f' of {planned}' if planned else ''} cycles finished"
     message = f"{outcome} and {kept} snapshot{'s' * (kept != 1)} kept. An unfinished cycle gives none."
     if finished < (planned or 1):

@@ -31,6 +31,10 @@ class Cycles:
         """The number of cycles that are over after `steps` steps."""
         return max(((steps - self.start + 1) * self.count - 1) // self.span, 0)
 
+    def planned(self, total: int | None) -> int | None:
+        """The number of cycles that a run of `total` steps is meant to have, if its length is known."""
+        return max(self.count, self.finished(total)) if total else None
+
     def share_of_peak(self, step: int, floor: float = 0.0) -> float:
         """The learning rate at the 0-based `step` as a share of the peak, where ``floor = min_lr / peak``."""
         if step < self.start + self.warmup:

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_snapshot.base import private
+from lightning_snapshot.base.names import STATISTICS
 from lightning_snapshot.base.slots import ModelWatch, Slot, slots_of
 from lightning_snapshot.base.tensors import identity, is_fractional
-from lightning_snapshot.ema.selection import STATISTICS, Selection
+from lightning_snapshot.ema.selection import Selection
 from lightning_snapshot.training.parts import Part
 from lightning_snapshot.training.strategies import Layout
 

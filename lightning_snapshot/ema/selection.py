@@ -6,11 +6,9 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.names import clean, listed
+from lightning_snapshot.base.names import STATISTICS, clean, listed
 from lightning_snapshot.base.slots import Slot, slots_of
 from lightning_snapshot.base.tensors import is_fractional
-
-STATISTICS = ("running_mean", "running_var")
 
 
 @dataclass(frozen=True)

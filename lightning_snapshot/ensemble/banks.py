@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_snapshot.base import private
+from lightning_snapshot.base.divergence import Divergence
+from lightning_snapshot.base.names import STATISTICS
 from lightning_snapshot.base.tensors import same
 from lightning_snapshot.ensemble.places import Place, Places
 from lightning_snapshot.storage.sources import Source, load
@@ -56,9 +58,9 @@ def read_members(
 ) -> tuple[dict[Place, Tensor], list[dict[Place, Tensor]], list[dict[str, Any]]]:
     """Read snapshots one at a time: the tensors equal in all, each member's others, and each member's extra state."""
     members: list[dict[Place, Tensor]] = []
-    extras = []
+    extras, divergence = [], Divergence("Leave it out.")
     for index, (source, home) in enumerate(zip(sources, homes, strict=True)):
-        values, extra = places.match(load(source, index))
+        values, extra = places.match(loaded := load(source, index))
         first = members[0] if members else {}
         members.append(
             {
@@ -67,6 +69,9 @@ def read_members(
             }
         )
         extras.append(copy.deepcopy(extra))
+        trained = {p.name: value for p, value in values.items() if not p.is_buffer or p.name.endswith(STATISTICS)}
+        divergence.add(loaded.title(index), trained, trained)
+    divergence.finish()
     first = members[0]
     if any(member.keys() != first.keys() for member in members):
         raise ValueError("Some snapshots have buffers that others lack. Leave out the early ones with `last`.")

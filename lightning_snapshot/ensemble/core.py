@@ -1,7 +1,7 @@
 """The ensemble as a plain `nn.Module`."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import methodcaller
@@ -37,7 +37,7 @@ _PLACEHOLDER_FORWARDS = ("_forward_unimplemented", "LightningModule.forward")
 _EXTRA = "extra"  # The key of the members' extra state in the state dict.
 
 
-def find_targets(model: nn.Module, target: Target | Sequence[Target] | None) -> dict[str, nn.Module]:
+def find_targets(model: nn.Module, target: Target | Iterable[Target] | None) -> dict[str, nn.Module]:
     """The submodules that `target` names, by their names."""
     named: dict[str, nn.Module] = {}
     for name, module in model.named_modules(remove_duplicate=False):

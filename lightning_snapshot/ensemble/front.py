@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.replica import Layers, alias_of
+from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.base.tensors import same
 from lightning_snapshot.ensemble.layout import Layout
-from lightning_snapshot.ensemble.member import Member
+from lightning_snapshot.ensemble.member import Member, another_alias
 from lightning_snapshot.ensemble.per_member import Each, Guard, Withheld, combined, used_outside
 from lightning_snapshot.ensemble.places import Place
 from lightning_snapshot.ensemble.watch import ABSENT, Address, put
@@ -95,7 +95,7 @@ class Front:
         own = place.read(self.layers)
         for holder, key in place.holders(self.layers):
             self._write(holder, key, stand_in)
-        if type(own) is nn.Parameter and own is not stand_in:
+        if type(own) is nn.Parameter and self.layers is self._layout.layers:
             vars(own)["stand_in"], own.__class__ = stand_in, Withheld
             self._undo.callback(_release, own)
 
@@ -106,10 +106,10 @@ class Front:
         if place not in self._layout.differing and not (
             is_written and not all(same(each, values[0]) for each in values)
         ):
-            return alias_of(values[0])
+            return another_alias(values[0])
         if self._guarding:
             return Guard.of(values, self._problem(place.name), device)
-        return alias_of(values[-1].to(device))
+        return another_alias(values[-1].to(device))
 
     def _problem(self, name: str) -> str | None:
         return used_outside(name) if self._guarding else None

@@ -42,6 +42,14 @@ _STAGE_HOOKS = [
 _DATA_HOOKS = ["prepare_data", "val_dataloader", "test_dataloader", "predict_dataloader"]
 
 
+def overrides(owner: object, hook: str) -> bool:
+    """Whether `owner` is a LightningModule or a datamodule that has its own version of this hook."""
+    parents = (*LIGHTNING_MODULES, pl.LightningDataModule, pytorch_lightning.LightningDataModule)
+    return any(
+        isinstance(owner, parent) and hasattr(parent, hook) and is_overridden(hook, owner, parent) for parent in parents
+    )
+
+
 class ModelHooks(_Base, NotCopied):
     """The part of `SnapshotEnsembleModule` that a Trainer talks to."""
 
@@ -65,7 +73,12 @@ class ModelHooks(_Base, NotCopied):
     def teardown(self, stage: str) -> None:
         if self._has_hooks:
             self._call("teardown", stage)
-            self._run.end()
+            self.end_run()
+
+    def end_run(self) -> None:
+        """Give the model back all that it had before a Trainer's first hook."""
+        if self._current_run:
+            self._current_run.end()
 
     def on_validation_model_eval(self) -> None:
         self._start("on_validation_model_eval")
@@ -90,22 +103,18 @@ class ModelHooks(_Base, NotCopied):
         self.eval()
         if self._has_hooks:
             self._run.apply(self.applied)
-            if self._overrides(name):
+            if overrides(self.ensemble.model, name):
                 self._run.switch_to_evaluation(partial(self._call, name))
 
     def _relay_hooks(self) -> None:
         """Take on the hooks that the model overrides. Lightning reads their signatures to choose their arguments."""
         self._has_hooks, self._current_run = isinstance(self.ensemble.model, LIGHTNING_MODULES), None
-        self._relayed = list(filter(self._overrides, _STAGE_HOOKS + _DATA_HOOKS))
+        self._relayed = [name for name in _STAGE_HOOKS + _DATA_HOOKS if overrides(self.ensemble.model, name)]
         for name in self._relayed:
             hook = getattr(self.ensemble.model, name)
             # Lightning looks through one decorator only.
             relay = partial(self._call if name in _DATA_HOOKS else self._relay, name)
             vars(self)[name] = update_wrapper(relay, getattr(hook, "__wrapped__", hook), updated=())
-
-    def _overrides(self, name: str) -> bool:
-        model = self.ensemble.model
-        return any(isinstance(model, parent) and is_overridden(name, model, parent) for parent in LIGHTNING_MODULES)
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         hook = partial(getattr(self.ensemble.model, name), *args, **kwargs)

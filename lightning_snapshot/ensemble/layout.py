@@ -8,13 +8,13 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.modes import overriding_train
-from lightning_snapshot.base.names import clean
+from lightning_snapshot.base.names import STATISTICS, clean
 from lightning_snapshot.base.replica import Layers, layers_of
 from lightning_snapshot.ensemble.assignments import assigned_from
 from lightning_snapshot.ensemble.places import Place, modules_but_metrics
 from lightning_snapshot.ensemble.watch import Address, Watch
 
-_STATISTICS = ("num_batches_tracked", "running_mean", "running_var")
+_STATISTICS = ("num_batches_tracked", *STATISTICS)
 
 
 class Layout:

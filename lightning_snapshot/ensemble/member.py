@@ -13,6 +13,7 @@ from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import IMMUTABLE, Copier
 from lightning_snapshot.base.copy_on_write import Alias, alias_class, copy_together, is_edited
 from lightning_snapshot.base.modes import unmerge, unmerged
+from lightning_snapshot.base.names import STATISTICS
 from lightning_snapshot.base.replica import (
     Layers,
     TensorMap,
@@ -42,6 +43,11 @@ def template_of(model: nn.Module) -> Layers:
 def kept_copy(tensor: Tensor) -> Tensor:
     """The one copy that all members read of a tensor that the model holds outside its parameters and buffers."""
     return alias_of(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+
+
+def another_alias(tensor: Tensor) -> Tensor:
+    """A second alias of what an alias reads. Any other tensor is returned as it is."""
+    return alias_of(tensor) if isinstance(tensor, Alias) else tensor
 
 
 class Member:
@@ -81,10 +87,10 @@ class Member:
         pairs = [(tensor, copy_tensor(tensor)) for tensor in (place.read(self.layers) for place in self.sources)]
         return Member(self._layout, replicate(self.layers, TensorMap(pairs, copy_tensor)), self.sources)
 
-    def for_export(
+    def plain(
         self, sources: Mapping[Place, Tensor], written: Collection[tuple[int, str]], shared: list[Tensor]
     ) -> Member:
-        """A replica of it with no aliases, which torch.export does not take.
+        """A replica of it with no aliases.
 
         Args:
             sources: What it reads in place of its sources.
@@ -239,7 +245,7 @@ class Member:
         for layer in self._layout.normalizing:
             # torch updates the statistics with no sign of a write, but it counts the batch first.
             buffers = private.own_buffers(self.layers[layer])
-            copy_together(buffers["num_batches_tracked"], [buffers["running_mean"], buffers["running_var"]])
+            copy_together(buffers["num_batches_tracked"], [buffers[name] for name in STATISTICS])
         self._baseline = None
 
 

@@ -122,6 +122,9 @@ class Merger:
             if is_named(path, "loss") or (has_others and tensor.ndim == 0 and isinstance(path[-1], int))
             if not (isinstance(self.average, Mapping) and any(path[:n] in rules for n in range(1, len(path) + 1)))
         ]
+        is_the_members = len(self.shares) == 1 and self.temperature == 1
+        if is_the_members and not self.loss_fn:
+            return None
         if len(losses) > (1 if self.loss_fn else 0):
             raise ValueError(
                 f"`forward` returns a loss at {listed(map(where, losses))}, and the members' mean loss is not "

@@ -42,6 +42,7 @@ class _EnsembleModule(ModelHooks):
         early_exit: float | None = None,
         outside_target: Literal["error", "newest"] = "error",
         predict_uncertainty: Task | None = None,
+        weights_only: bool = True,
     ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
@@ -64,7 +65,7 @@ class _EnsembleModule(ModelHooks):
             model.configure_model()
         if is_sharded(model):
             raise ValueError("FSDP would run its own weights in place of the members'. Pass a new, unsharded `model`.")
-        sources = resolve(snapshots, last)
+        sources = resolve(snapshots, last, weights_only=weights_only)
         homes = [arguments.device("devices", device) for device in devices or ()]
         self.ensemble = Ensemble(
             model,
@@ -151,7 +152,7 @@ class _EnsembleModule(ModelHooks):
             overrides: Arguments of the class, or `temperature`, in place of the saved ones. Functions are not saved,
                 and must be given again.
         """
-        saved = ensemble_file.read(path)
+        saved = ensemble_file.read(path, weights_only=overrides.get("weights_only", True))
         if missing := [name for name in saved.left_out if name not in overrides]:
             raise ValueError(
                 f"{path} cannot hold the ensemble's {listed(missing)}, as a function is not plain data. Pass it again: "
@@ -203,6 +204,7 @@ class SnapshotEnsembleModule(_EnsembleModule, pl.LightningModule, metaclass=ABCM
         early_exit: With ``"softmax"``, stop for a sample once its two best classes are this far apart.
         outside_target: What a step gets if it uses, outside the averaged call, weights that differ between members.
         predict_uncertainty: A task. `predict_step` then returns its result paired with an `Uncertainty`.
+        weights_only: ``False`` opens files that could run code as they load. Use it only on files that you trust.
     """
 
     if not TYPE_CHECKING:

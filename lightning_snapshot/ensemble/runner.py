@@ -10,13 +10,13 @@ from torch import nn
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
-from lightning_snapshot.base.replica import Layers, alias_of
+from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.ensemble.banks import Conversion
 from lightning_snapshot.ensemble.calls import Calls, applier_of, mark_applied
 from lightning_snapshot.ensemble.following import Settings
 from lightning_snapshot.ensemble.front import Front
 from lightning_snapshot.ensemble.layout import Layout
-from lightning_snapshot.ensemble.member import Member
+from lightning_snapshot.ensemble.member import Member, another_alias
 from lightning_snapshot.ensemble.skeleton import Skeleton
 
 type Kind = tuple[torch.device, torch.dtype]
@@ -27,6 +27,8 @@ class Runner(NotCopied):
 
     Attributes:
         kind: The ensemble's device and dtype.
+        for_graphs: What torch.compile runs, until the members change.
+        may_write: Whether the code of `forward` assigns any attribute.
     """
 
     def __init__(self, layout: Layout, calls: Calls, skeleton: Skeleton, kind: Kind, *, guarding: bool) -> None:
@@ -39,13 +41,14 @@ class Runner(NotCopied):
         self._spare: tuple[Member, Front] | None = None
         self._block: ExitStack | None = None
         self._running, self._counting, self._turn = 0, threading.Lock(), threading.RLock()
-        self._was_traced = False
+        self.for_graphs: tuple[Calls, Layers] | None = None
+        self.may_write = bool(layout.assigned_by_forward)
 
     def direct[T](self, action: Callable[[Layers], T], *, with_a_front: bool) -> T:
         """Run `action` as a series of its own, or as part of the open block. It gets the front's modules."""
         if self._block:
             return action(self._layout.layers)
-        if self._team.written or self._team.visited or self._layout.assigned_by_forward:
+        if self._team.written or self._team.visited or self.may_write:
             with self._turn:  # Threads would share the state that `forward` keeps on the members.
                 return self._counted(action, with_a_front)
         return self._counted(action, with_a_front)
@@ -75,13 +78,10 @@ class Runner(NotCopied):
         team = self._team
         if not team.is_supervised or team.damage:
             team.keep_changes()
-        elif self._was_traced:
-            for member in team.members:
-                member.reset()
         if self._settings.have_changed() and applier_of(self._model) is None:
             self._skeleton.check()
             if self._settings.pass_on(team.members, team.written):
-                self._spare = None
+                self._spare = self.for_graphs = None
 
     @property
     def is_applied(self) -> bool:
@@ -106,7 +106,7 @@ class Runner(NotCopied):
     @contextmanager
     def changing(self) -> Iterator[None]:
         """A block in which the members get other tensors. Their state ends there."""
-        was_applied, self._spare = self.is_applied, None
+        was_applied, self._spare, self.for_graphs = self.is_applied, None, None
         self._close()
         self.catch_up()
         try:
@@ -145,18 +145,6 @@ class Runner(NotCopied):
 
     def spare_front(self, calls: Calls) -> tuple[Member, Front]:
         """A replica for the code around the targets, so that a direct call leaves the user's model alone."""
-        spare = calls.team.members[-1].copy(alias_of)
+        spare = calls.team.members[-1].copy(another_alias)
         calls.lead_here(front := self._front(spare.layers, calls))
         return spare, front
-
-    def prepare_to_be_traced(self, *, with_a_front: bool) -> bool:
-        """Bring the members up to date for a graph. Returns whether no code around them may change them."""
-        if self._block:
-            return False
-        self.direct(lambda _: None, with_a_front=with_a_front)
-        self._was_traced = True
-        return not (with_a_front and self._layout.assigned_by_forward)
-
-    def spare_layers(self) -> Layers:
-        """The modules of the replica that runs the code around the targets, if there is one."""
-        return self._spare[0].layers if self._spare else {}

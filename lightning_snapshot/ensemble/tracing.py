@@ -44,7 +44,8 @@ class Tracing:
         if self._needs_a_trial() and _is_plain((args, kwargs)):
             self._try(map_tensors(lambda _: ..., (args, kwargs)), *tensors_in((args, kwargs)).values())
         if self._is_exact():
-            return self._output(inputs, self._calls, self._runner.spare_layers())
+            calls, front = self._runner.for_graphs  # type: ignore[misc]
+            return self._output(inputs, calls, front)
         return torch.compiler.disable(self._directly)(inputs)
 
     def exported(self, inputs: Inputs, sources: Sequence[Mapping[Place, Tensor]]) -> Any:
@@ -57,17 +58,21 @@ class Tracing:
             )
         with private.unobserved():
             self._runner.catch_up()
-        pairs = zip(team.members, sources, strict=True)
-        calls = self._calls.with_team(
-            team.with_members([each.for_export(own, team.written, shared) for each, own in pairs])
-        )
+        calls, front = self._plain(sources, shared)
         versions = list(map(private.version, shared))
-        spare, front = self._runner.spare_front(calls) if self._with_a_front else (None, None)
-        calls.team.begin(front, spare.baseline if spare else None)
-        output = self._output(inputs, calls, spare.layers if spare else {})
+        output = self._output(inputs, calls, front)
         if list(map(private.version, shared)) != versions:
             raise RuntimeError("`forward` writes to a tensor of the model. Call the ensemble once before exporting it.")
         return output
+
+    def _plain(self, sources: Sequence[Mapping[Place, Tensor]], shared: list[Tensor]) -> tuple[Calls, Layers]:
+        """Replicas of the members and of the front that have no aliases, which torch's compilers do not take."""
+        team = self._calls.team
+        members = [each.plain(own, team.written, shared) for each, own in zip(team.members, sources, strict=True)]
+        calls = self._calls.with_team(team.with_members(members))
+        spare, front = self._runner.spare_front(calls) if self._with_a_front else (None, None)
+        calls.team.begin(front, spare.baseline if spare else None)
+        return calls, spare.layers if spare else {}
 
     def _directly(self, inputs: Inputs) -> Any:
         return self._runner.direct(partial(self._output, inputs, self._calls), with_a_front=self._with_a_front)
@@ -85,10 +90,12 @@ class Tracing:
 
     @_run_once
     def _is_exact(self) -> bool:
-        team = self._calls.team
-        if not team.audited or team.written or team.visited or len(self._calls.targets) > 1:
+        runner, team = self._runner, self._calls.team
+        if runner.is_applied or not team.audited or team.written or team.visited or len(self._calls.targets) > 1:
             return False
-        return self._runner.prepare_to_be_traced(with_a_front=self._with_a_front)
+        runner.catch_up()
+        runner.for_graphs = runner.for_graphs or self._plain([member.sources for member in team.members], [])
+        return not (self._with_a_front and runner.may_write)
 
 
 def _is_plain(value: Any) -> bool:

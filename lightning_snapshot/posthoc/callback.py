@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
 
 from lightning_snapshot.base import arguments
-from lightning_snapshot.base.tensors import same
 from lightning_snapshot.ema.callback import EMACallback
 from lightning_snapshot.ema.decay import PowerFunction
 from lightning_snapshot.ema.reading import complete_state_dict
+from lightning_snapshot.posthoc.saves import leave_out_stored
 from lightning_snapshot.storage.files import PathLike
 from lightning_snapshot.storage.formats import HEADER
 from lightning_snapshot.storage.snapshot import plain_state_dict
 from lightning_snapshot.training.callback import callbacks_of
 from lightning_snapshot.training.recording import RecordingCallback
+from lightning_snapshot.training.steps import Clock
 
 
 class PostHocEMACallback(RecordingCallback):
@@ -91,34 +91,39 @@ class PostHocEMACallback(RecordingCallback):
                 "sigma_rels", self.sigma_rels, f"{self._progress['sigma_rels']}, as before the resume"
             )
         self._open_series(trainer)
+        self._clock = Clock.of(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        self._save_if_due(trainer, self.save_every_n_steps)
+        assert self._series
+        self._series.writer.check()
+        if self._step() // self.save_every_n_steps > self._progress["step"] // self.save_every_n_steps:
+            total = self._clock.total
+            self._save(trainer, finished=total is not None and self._clock.now(trainer) >= total)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_if_due(trainer, 1)
+        progress = self._progress
+        if self._step() > progress["step"] or progress.get("finished") is False:
+            self._save(trainer, finished=True)
         super().on_train_end(trainer, pl_module)
 
     def _is_new_run(self, trainer: Trainer) -> bool:
         return self._averages[0].num_averaged_steps == 0
 
-    def _save_if_due(self, trainer: Trainer, interval: int) -> None:
+    def _step(self) -> int:
+        """A file is labelled with the step of the last update, which is where its profiles end."""
+        average = self._averages[0]
+        return average.num_averaged_steps // average.every_n_steps * average.every_n_steps
+
+    def _save(self, trainer: Trainer, *, finished: bool) -> None:
         assert self._series
-        self._series.writer.check()
-        average, progress = self._averages[0], self._progress
-        # A file is labelled with the step of the last update, which is where its profiles end.
-        step = average.num_averaged_steps // average.every_n_steps * average.every_n_steps
-        if step // interval > progress["step"] // interval:
-            states = _sharing(
-                [plain_state_dict(complete_state_dict(each._current(), "ema", "cpu")) for each in self._averages]
-            )
-            contents = {"averages": states, HEADER: {"sigma_rels": self.sigma_rels}}
-            progress.update(saves=progress["saves"] + 1, step=step)
-            self._series.add(progress["saves"], step, contents if trainer.is_global_zero else None)
-
-
-def _sharing(states: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """`states` with one copy of each tensor that they have in common, such as a frozen one."""
-    for state in states[1:]:
-        state.update({k: v for k, v in states[0].items() if isinstance(v, Tensor) and same(state[k], v)})
-    return states
+        progress, step, contents = self._progress, self._step(), None
+        states = [plain_state_dict(complete_state_dict(each._current(), "ema", "cpu")) for each in self._averages]
+        number = progress["saves"] + (step > progress["step"])  # A save of the same step only marks the end.
+        if trainer.is_global_zero:
+            earlier = {save.cycle for save in self._series.snapshots} - {number}
+            stored = {key: mark for key, mark in progress.get("stored", {}).items() if mark[0] in earlier}
+            progress["stored"] = stored = leave_out_stored(states, trainer.lightning_module, stored, number)
+            elsewhere = {key: mark[0] for key, mark in stored.items() if mark[0] != number}
+            contents = {"averages": states, HEADER: {"sigma_rels": self.sigma_rels, "stored_in": elsewhere}}
+        progress.update(saves=number, step=step, finished=finished)
+        self._series.add(number, step, contents, finished=finished)

@@ -44,8 +44,8 @@ def saved_in(contents: Mapping[str, Any], path: object) -> SavedEnsemble | None:
     return SavedEnsemble(contents["members"], header["ensemble"], header["left_out"]) if "ensemble" in header else None
 
 
-def read(path: files.PathLike) -> SavedEnsemble:
+def read(path: files.PathLike, *, weights_only: bool) -> SavedEnsemble:
     """Read such a file."""
-    if saved := saved_in(files.read(path), path):
+    if saved := saved_in(files.read(path, weights_only=weights_only), path):
         return saved
     raise ValueError(f"{path} was not written by `save`. Give snapshots to `SnapshotEnsembleModule(model, snapshots)`.")

@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import shutil
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any
 
 import fsspec
@@ -11,10 +13,12 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 lazy import safetensors.torch
 
+from lightning_snapshot.base.arguments import flag
+
 type PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
 _OLD_FORMAT_MARK = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
-_TRUST = "`load_weights(..., weights_only=False)`"
+_TRUST = "If you trust the file, pass `weights_only=False`, or `--no-weights-only` to the command"
 
 
 def locate(path: PathLike) -> str:
@@ -26,6 +30,7 @@ def locate(path: PathLike) -> str:
 def exists(path: str) -> bool:
     """Whether there is a file or folder at `path`."""
     filesystem, inner = fsspec.url_to_fs(path)
+    filesystem.invalidate_cache(inner)  # Another process may have written it.
     return bool(filesystem.exists(inner))
 
 
@@ -69,13 +74,29 @@ def write_whole(path: str, dump: Callable[[IO[bytes]], object]) -> None:
             if is_local:
                 file.flush()
                 os.fsync(file.fileno())
-        (os.replace if is_local else filesystem.mv)(unfinished, inner)
+        if type(filesystem).mv is fsspec.AbstractFileSystem.mv:  # That copies too, but reads brackets as a pattern.
+            filesystem.cp_file(unfinished, inner)
+        else:
+            (os.replace if is_local else filesystem.mv)(unfinished, inner)
     except (OSError, RuntimeError) as error:  # torch.save turns a full disk into a RuntimeError.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise OSError(f"Could not write {path}: {cause}. Check the free space and the permissions there.") from error
     finally:
         if filesystem.exists(unfinished):
             filesystem.rm_file(unfinished)
+
+
+def copy(source: str, destination: str) -> None:
+    """Copy a file, from any filesystem to any other. The copy is whole or absent."""
+    filesystem, inner = fsspec.url_to_fs(source)
+    with filesystem.open(inner, "rb") as file:
+        write_whole(destination, lambda target: shutil.copyfileobj(file, target, 1 << 24))
+
+
+def read_bytes(path: str) -> bytes:
+    """The contents of a small file."""
+    filesystem, inner = fsspec.url_to_fs(path)
+    return bytes(filesystem.cat_file(inner))
 
 
 def read(path: PathLike, *, verify: bool = True, weights_only: bool = True) -> dict[str, Any]:
@@ -86,18 +107,19 @@ def read(path: PathLike, *, verify: bool = True, weights_only: bool = True) -> d
         verify: Whether to check the checksums in a torch file, which `torch.load` does not.
         weights_only: Whether to refuse a file that could run code as it loads.
     """
-    location = locate(path)
+    location, weights_only = locate(path), flag("weights_only", weights_only)
     filesystem, inner = fsspec.url_to_fs(location)
+    is_there = exists(location)
     if filesystem.isdir(inner):
         raise IsADirectoryError(
             f"{location} is a folder, not a file. If it is a sharded checkpoint, resume it and save a whole one."
         )
-    if not filesystem.exists(inner):
+    if not is_there:
         raise FileNotFoundError(f"{location} does not exist. If its folder was moved, use the new path.")
     with filesystem.open(inner, "rb") as file:
         try:
             contents = _decode(file, inner if isinstance(filesystem, LocalFileSystem) else None, verify, weights_only)
-        except ImportError, MemoryError:
+        except MemoryError:
             raise
         except Exception as error:  # Each decoder has exceptions of its own, and garbage can raise any.
             raise ValueError(f"{location} {_diagnose(error, file, weights_only)}") from error
@@ -113,25 +135,46 @@ def _decode(file: IO[bytes], local_path: str | None, verify: bool, weights_only:
     if not is_zip and start[8:] == b"{":
         return safetensors.torch.load_file(local_path) if local_path else safetensors.torch.load(file.read())
     if is_zip and verify:
-        with zipfile.ZipFile(file) as archive:
-            if any(entry.CRC for entry in archive.infolist()) and (bad := archive.testzip()):
-                raise zipfile.BadZipFile(f"the checksum of {bad} is wrong")
-        file.seek(0)
+        _verify(file)
     mapped = local_path if is_zip else None
     return torch.load(mapped or file, map_location="cpu", weights_only=weights_only, mmap=bool(mapped))
 
 
-def _diagnose(error: Exception, file: IO[bytes], weights_only: bool) -> str:
-    is_refusal = weights_only and isinstance(error, pickle.UnpicklingError)
+def _verify(file: IO[bytes]) -> None:
+    with zipfile.ZipFile(file) as archive:
+        if any(entry.CRC for entry in archive.infolist()) and (bad := archive.testzip()):
+            raise zipfile.BadZipFile(f"the checksum of {bad} is wrong")
+        if not any(name.endswith("/data.pkl") for name in archive.namelist()):
+            raise zipfile.BadZipFile("it is an archive of something else")
     file.seek(0)
-    if is_refusal and _OLD_FORMAT_MARK in file.read(32):
-        return f"has torch's format from before 1.6, which could run code. If you trust it, read it with {_TRUST}."
-    if is_refusal and "GLOBAL " in str(error):
-        file.seek(0)
-        classes = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
-        return (
-            f"holds objects of {classes}, and loading those could run code. If you trust the file, read it with "
-            f"{_TRUST}, or inside `with torch.serialization.safe_globals([...those classes...]):`."
-        )
-    reason = "" if is_refusal else f" ({str(error).partition('\n')[0] or repr(error)})"
+
+
+def _is_a_whole_archive(file: IO[bytes]) -> bool:
+    try:
+        _verify(file)
+    except Exception:  # As for the decoders.
+        return False
+    return True
+
+
+def _diagnose(error: Exception, file: IO[bytes], weights_only: bool) -> str:
+    reason = str(error).partition("\n")[0] or repr(error)
+    file.seek(0)
+    is_old, is_whole = _OLD_FORMAT_MARK in file.read(32) or ".tar format" in reason, _is_a_whole_archive(file)
+    if isinstance(error, ImportError | AttributeError) and (is_old or is_whole or isinstance(error, ImportError)):
+        return f"needs code that is not here ({reason}). Install it, or read the file where it can be imported."
+    if weights_only and is_old:
+        return f"has torch's format from before 1.6, which could run code. {_TRUST}."
+    if weights_only and is_whole and "GLOBAL " in str(error):
+        with suppress(pickle.UnpicklingError):  # torch lists the classes only of the pickles that it can read.
+            classes = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
+            return (
+                f"holds objects of {classes}, and loading those could run code. {_TRUST}, or read it inside "
+                "`with torch.serialization.safe_globals([...those classes...]):`."
+            )
+    if weights_only and is_whole:
+        return f"holds more than weights, and loading it could run code. {_TRUST}."
+    if is_whole:
+        return f"is whole, but torch could not load it ({reason}). Read it with the libraries that wrote it."
+    reason = "" if isinstance(error, pickle.UnpicklingError) else f" ({reason})"
     return f"is damaged, or is not a torch or safetensors file{reason}. Restore it from a copy, or leave it out."

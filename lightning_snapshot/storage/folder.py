@@ -1,49 +1,100 @@
-"""A folder of one run's files: their names, their lineage, and adding to them."""
+"""A folder of a run's files: their names, and which of them it reads as."""
 
 import itertools
 import re
-import uuid
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.storage import files
-from lightning_snapshot.storage.formats import FORMAT, HEADER
 from lightning_snapshot.storage.snapshot import Snapshot, header_of
-from lightning_snapshot.storage.writer import Writer
 
-_NAME = re.compile(r"(?:cycle|save)(\d+)-step(\d+)-([0-9a-f]{8})-(\d+)\.ckpt")
+_NAME = re.compile(r"(cycle|save)(\d+)-step(\d+)-([0-9a-f]{8})-(\d+)\.ckpt")
 
 
-class _File(NamedTuple):
-    serial: int  # Counts a run's writes across resumes, so no name is used twice.
+class RunFile(NamedTuple):
+    """What a file's name says.
+
+    Attributes:
+        serial: Counts the writes to a folder across resumes, so that no name is used twice.
+        run: What tells one run's files from another's.
+        label: What the file's number counts.
+    """
+
+    serial: int
     run: str
+    label: str
     snapshot: Snapshot
 
+    @classmethod
+    def at(cls, path: str) -> RunFile | None:
+        """The file at `path`, if it has such a name."""
+        match = _NAME.fullmatch(name_of(path))
+        return cls(int(match[5]), match[4], match[1], Snapshot(int(match[2]), int(match[3]), path)) if match else None
 
-def _files_in(folder: str) -> list[_File]:
-    matches = filter(None, map(_NAME.fullmatch, files.names_in(folder)))
-    found = [_File(int(m[4]), m[3], Snapshot(int(m[1]), int(m[2]), f"{folder}/{m[0]}")) for m in matches]
-    return sorted(found, key=lambda file: file.serial)
+    def header(self, *, weights_only: bool = True) -> dict[str, Any]:
+        """The file's header."""
+        return header_of(files.read(self.snapshot.path, verify=False, weights_only=weights_only), self.snapshot.path)
 
 
-def _name(snapshot: Snapshot) -> str:
-    return snapshot.path.rpartition("/")[2]
+def name_of(path: str) -> str:
+    """The last part of a path."""
+    return path.rpartition("/")[2]
 
 
-def read_folder(folder: files.PathLike) -> list[Snapshot]:
-    """The files of a folder's newest lineage, oldest first: the last one written, and those that it follows from."""
+def files_in(folder: str, names: Iterable[str] | None = None) -> list[RunFile]:
+    """The files of all runs in a folder, or those with these names, in the order in which they were written."""
+    paths = (f"{folder}/{name}" for name in (files.names_in(folder) if names is None else names))
+    return sorted(filter(None, map(RunFile.at, paths)), key=lambda file: file.serial)
+
+
+def newest_of_each_run(found: Iterable[RunFile]) -> dict[str, RunFile]:
+    """By run, the file that was written last."""
+    return {file.run: file for file in found}
+
+
+def is_finished(header: Mapping[str, Any]) -> bool:
+    """Whether this is the last file that its run planned. 0.1.0 did not say, so its runs are taken to be finished."""
+    return bool(header.get("finished", True))
+
+
+def lineage(folder: files.PathLike, *, weights_only: bool = True) -> list[Snapshot]:
+    """What a folder reads as, oldest first: the last file written, and those that it follows, which may be gone."""
     location = files.locate(folder)
-    found = _files_in(location)
+    found = files_in(location)
     if not found:
         raise FileNotFoundError(
             f"{location} holds no snapshots. Give the folder that the callback wrote to, or a list of files."
         )
-    if len(runs := {file.run for file in found}) > 1:
-        raise ValueError(f"{location} mixes the runs {listed(sorted(runs))}. Give a list of the files that you mean.")
-    newest = found[-1].snapshot
-    earlier = header_of(files.read(newest.path, verify=False), newest.path)["follows"]
-    return [file.snapshot for file in found if _name(file.snapshot) in earlier] + [newest]
+    others, newest = newest_of_each_run(found), found[-1]
+    header = others.pop(newest.run).header(weights_only=weights_only)
+    if any(run not in header.get("beside", ()) or is_finished(file.header()) for run, file in others.items()):
+        runs = listed(sorted([newest.run, *others]))
+        raise ValueError(f"{location} mixes the runs {runs}. Give a list of the files that you mean.")
+    if header.get("finished") is False:
+        warnings.warn(
+            f"The run in {location} is unfinished: its files end at {newest.label} {newest.snapshot.cycle}. It is "
+            "still going, it was stopped, or the folder was copied in part.",
+            stacklevel=2,
+        )
+    return [file.snapshot for file in files_in(location, header["follows"])] + [newest.snapshot]
+
+
+def read_folder(folder: files.PathLike, last: int | None = None, *, weights_only: bool = True) -> list[Snapshot]:
+    """The `last` newest files of a folder's `lineage`, by default all, which must be there."""
+    return require(lineage(folder, weights_only=weights_only)[-(last or 0) :])
+
+
+def require(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """`snapshots`, which are in one folder, once it is sure that all are there."""
+    folder = snapshots[0].path.rpartition("/")[0]
+    present = set(files.names_in(folder))
+    if missing := [name for snapshot in snapshots if (name := name_of(snapshot.path)) not in present]:
+        raise FileNotFoundError(
+            f"{folder} lacks {listed(missing)}. Restore what is missing, or give a list of the files that you mean."
+        )
+    return snapshots
 
 
 def claim_folder(parent: str, name: str) -> str:
@@ -57,81 +108,3 @@ def claim_folder(parent: str, name: str) -> str:
                 continue
             break
     return folder
-
-
-class Series:
-    """The files that one run has written, and the writing of the next.
-
-    Attributes:
-        run: What tells this run's files from any other's.
-        folder: Where new files go.
-        label: What the number in a file's name counts.
-    """
-
-    def __init__(self, run: str, folder: str, label: str, snapshots: list[Snapshot], serial: int = 0) -> None:
-        self.run, self.folder, self.label = run, folder, label
-        self._snapshots, self._serial = snapshots, serial
-        self.writer = Writer()
-
-    @classmethod
-    def new(cls, folder: str, label: str) -> Series:
-        """A run with no files yet."""
-        return cls(uuid.uuid4().hex[:8], folder, label, [])
-
-    @property
-    def snapshots(self) -> list[Snapshot]:
-        """The whole files, oldest first. This waits for a write in flight."""
-        self.writer.wait()
-        return list(self._snapshots)
-
-    def open(self, folder: str) -> None:
-        """Write to `folder` from now on, and look for the earlier files there if it has been moved."""
-        found = _files_in(folder)
-        if any(file.run != self.run for file in found):
-            raise FileExistsError(
-                f"{folder} holds the files of another run. Choose another `dirpath`, move those files away, "
-                "or continue that run with `fit(ckpt_path=...)`."
-            )
-        files.make_folder(folder)
-        for name in files.names_in(folder):
-            if name.endswith(files.PARTIAL) and f"-{self.run}-" in name:
-                files.remove(f"{folder}/{name}")
-        here = {_name(file.snapshot): file.snapshot for file in found}
-        self._snapshots = [here.get(_name(snapshot), snapshot) for snapshot in self._snapshots]
-        self.folder, self._serial = folder, max([self._serial, *(file.serial for file in found)])
-
-    def forget_missing(self) -> list[Snapshot]:
-        """Drop, and return, the files that are gone."""
-        missing = [snapshot for snapshot in self._snapshots if not files.exists(snapshot.path)]
-        self._snapshots = [snapshot for snapshot in self._snapshots if snapshot not in missing]
-        return missing
-
-    def add(self, number: int, step: int, contents: dict[str, Any] | None, keep_last: int | None = None) -> None:
-        """Start writing the next file. Ranks that do not write give no `contents`, and only keep count."""
-        self._serial += 1
-        name = f"{self.label}{number:03d}-step{step}-{self.run}-{self._serial}.ckpt"
-        every = [*self.snapshots, Snapshot(number, step, f"{self.folder}/{name}")]
-        kept = every[-(keep_last or len(every)) :]
-        if contents is None:
-            self._snapshots = kept
-            return
-
-        def take_note() -> None:
-            self._snapshots = kept
-            for snapshot in every[: -len(kept)]:
-                files.remove(snapshot.path)
-
-        header = {"format": FORMAT, "run": self.run, self.label: number, "step": step, "serial": self._serial}
-        header["follows"] = [_name(snapshot) for snapshot in kept[:-1]]
-        self.writer.write(every[-1].path, {**contents, HEADER: header | contents.get(HEADER, {})}, take_note)
-
-    def state(self) -> dict[str, Any]:
-        """Plain data that names only whole files."""
-        snapshots = [(snapshot.cycle, snapshot.step, snapshot.path) for snapshot in self.snapshots]
-        return {"run": self.run, "folder": self.folder, "label": self.label, "files": snapshots, "serial": self._serial}
-
-    @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> Series:
-        """The inverse of `state`."""
-        snapshots = [Snapshot(*fields) for fields in state["files"]]
-        return cls(state["run"], state["folder"], state["label"], snapshots, state["serial"])

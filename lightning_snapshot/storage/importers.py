@@ -2,15 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from lightning_snapshot.base.arguments import choice, flag
 from lightning_snapshot.base.names import clean, cleaned, listed
-from lightning_snapshot.storage import files
+from lightning_snapshot.storage import diffusers_folder, files, prefixed
 from lightning_snapshot.storage.formats import average_states, lightning_average_count, standalone_states
-from lightning_snapshot.storage.snapshot import header_of
+from lightning_snapshot.storage.snapshot import copied_state, header_of
 
 type State = Mapping[str, Any]
 _NO_AVERAGE = 'use which="raw" for the weights that it has'
@@ -33,25 +34,42 @@ def load_weights(
 ) -> dict[str, Any]:
     """Read a state dict from a checkpoint, with no Trainer.
 
-    Reads this package's files and those of Lightning's `WeightAveraging`, ema-pytorch, timm and
-    torch's `AveragedModel`. A plain checkpoint, state dict or safetensors file counts as raw.
+    Reads this package's files and those of Lightning's `WeightAveraging`, ema-pytorch, timm, diffusers and
+    torch's `AveragedModel`, and an average under ``model_ema.``. A plain checkpoint, state dict or
+    safetensors file counts as raw.
 
     Args:
-        path: A file or fsspec URL.
+        path: A file, a folder of diffusers', or an fsspec URL.
         which: The average or the raw weights. It is an error if the file does not hold them.
         name: Which average, where a file has several.
         weights_only: ``False`` opens a file that could run code as it loads. Use it only on files that you trust.
     """
     choice("which", which, ("ema", "raw"))
-    found = holdings(files.read(path, weights_only=flag("weights_only", weights_only)), path, name)
+    found = holdings_at(path, name, weights_only=flag("weights_only", weights_only))
     weights = getattr(found, which)
     if isinstance(weights, str):
         raise ValueError(f"{path} ({found.kind}) gives no {'average' if which == 'ema' else 'raw weights'}: {weights}.")
-    # Copies, since the file is mapped into memory and the caller may well overwrite it.
-    copies = {id(value): value.clone() if isinstance(value, Tensor) else value for value in weights.values()}
-    result = OrderedDict((key, copies[id(value)]) for key, value in weights.items())
-    vars(result).update(getattr(weights, "__dict__", {}))
-    return result
+    return copied_state(weights)
+
+
+def holdings_at(path: files.PathLike, name: str | None, *, weights_only: bool) -> Holdings:
+    """What a file holds, or a folder of diffusers'."""
+    location = files.locate(path)
+    read = partial(diffusers_folder.weights_in, weights_only=weights_only)
+    if not is_a_model_folder(location, name):
+        return holdings(files.read(path, weights_only=weights_only), path, name)
+    if average := diffusers_folder.average_in(location, name):
+        raw = diffusers_folder.raw_beside(average)
+        ema = read(average) if diffusers_folder.updates_in(average) else _NO_UPDATE
+        return Holdings("diffusers EMAModel folder", ema, read(raw) if raw else _NO_RAW)
+    return Holdings("model folder", _NO_AVERAGE, read(location))
+
+
+def is_a_model_folder(location: str, name: str | None) -> bool:
+    """Whether `save_pretrained` wrote this folder, or an average inside it."""
+    return files.is_folder(location) and (
+        diffusers_folder.has_a_model(location) or diffusers_folder.average_in(location, name) is not None
+    )
 
 
 def main_weights(contents: State) -> State | None:
@@ -86,7 +104,7 @@ def holdings(contents: State, path: object, name: str | None = None) -> Holdings
         return Holdings("Lightning WeightAveraging checkpoint", ema, contents["current_model_state"])
     if "state_dict_ema" in contents:
         return Holdings("timm checkpoint", _unwrapped(contents["state_dict_ema"]), _unwrapped(contents["state_dict"]))
-    return _from_a_wrapper(contents, path, name) or _without_an_average(contents)
+    return _from_a_wrapper(contents, path, name) or _from_a_prefix(contents) or _without_an_average(contents)
 
 
 def _from_our_states(kind: str, shipped: State, states: Mapping[Any, Any], name: str | None) -> Holdings:
@@ -149,6 +167,16 @@ def _from_a_wrapper(contents: State, path: object, name: str | None) -> Holdings
     return found.get(name or "") or next(iter(found.values()), None)
 
 
+def _from_a_prefix(contents: State) -> Holdings | None:
+    """An average under ``model_ema.`` in the state dict, or under that key beside it."""
+    average, raw = prefixed.split(main_weights(contents) or {})
+    average = average or contents.get(prefixed.KEY)  # type: ignore[assignment]
+    if not (raw and average and isinstance(average, Mapping)) or "shadow_params" in average:
+        return None
+    ema = prefixed.paired(average, raw) if prefixed.was_updated(average) else _NO_UPDATE
+    return Holdings(f"checkpoint with a {prefixed.KEY}", ema, raw)
+
+
 def _without_an_average(contents: State) -> Holdings:
     raw = main_weights(contents) or f"it has no state dict, only {listed(contents)}"
     states = [*(contents.get("optimizer_states") or ()), *(contents.get("callbacks") or {}).values()]
@@ -159,5 +187,5 @@ def _without_an_average(contents: State) -> Holdings:
         advice = (
             "it lists tensors without names; apply it with that library's `copy_to` and save the model's state dict"
         )
-        return Holdings("torch_ema state", advice, advice if "shadow_params" in contents else raw)
+        return Holdings("torch_ema or diffusers state", advice, advice if "shadow_params" in contents else raw)
     return Holdings("plain weights", _NO_AVERAGE, raw)

@@ -1,13 +1,17 @@
 """The snapshot file: a weights-only Lightning checkpoint with a header of ours."""
 
+import copy
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_snapshot.base.names import listed
+from lightning_snapshot.base.tensors import identity
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.formats import HEADER, check_format
 
@@ -28,11 +32,24 @@ class Snapshot:
     step: int
     path: str
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, weights_only: bool = True) -> dict[str, Any]:
         """The weights, read from the file onto the CPU. With ``save_frozen=False``, the frozen ones are missing."""
-        contents = files.read(self.path)
+        contents = files.read(self.path, weights_only=weights_only)
         header_of(contents, self.path)
-        return contents["state_dict"]  # type: ignore[no-any-return]
+        return copied_state(contents["state_dict"])
+
+
+def copied_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that keeps its ties and its modules' versions. A file is mapped into memory, and may be overwritten."""
+    keys = {key: identity(value) if isinstance(value, Tensor) else id(value) for key, value in state.items()}
+    originals = {keys[key]: value for key, value in state.items()}
+    copies = {
+        tie: each.detach().clone() if isinstance(each, Tensor) else copy.deepcopy(each)
+        for tie, each in originals.items()
+    }
+    result = OrderedDict((key, copies[tie]) for key, tie in keys.items())
+    vars(result).update(getattr(state, "__dict__", {}))
+    return result
 
 
 def header_of(contents: Mapping[str, Any], path: object) -> dict[str, Any]:

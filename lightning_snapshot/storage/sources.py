@@ -4,14 +4,21 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from lightning_snapshot.base.arguments import invalid, optional_count
+from lightning_snapshot.base.arguments import flag, invalid, optional_count
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.folder import read_folder
 from lightning_snapshot.storage.importers import main_weights
 from lightning_snapshot.storage.snapshot import Snapshot, header_of
 
-type Source = Loaded | Snapshot | files.PathLike | Mapping[str, Any]
+type Source = File | Loaded | Snapshot | files.PathLike | Mapping[str, Any]
 type Sources = files.PathLike | Iterable[Source]
+
+
+class File(NamedTuple):
+    """A file that has not been read yet, and whether to refuse it if it could run code as it loads."""
+
+    path: str
+    weights_only: bool
 
 
 class Loaded(NamedTuple):
@@ -29,14 +36,21 @@ class Loaded(NamedTuple):
     frozen: Mapping[str, tuple[Any, int]]
     checkpoint: Mapping[str, Any]
 
+    def title(self, index: int) -> str:
+        """What to call it among several, which a comparison numbers from 1."""
+        return f"snapshot {index + 1} from {self.label}"
 
-def resolve(snapshots: Sources, last: int | None = None) -> list[Source]:
+
+def resolve(snapshots: Sources, last: int | None = None, *, weights_only: bool = True) -> list[Source]:
     """The `last` newest of the snapshots, oldest first, not yet read."""
     sources: list[Source]
+    last, weights_only = optional_count("last", last), flag("weights_only", weights_only)
     if isinstance(snapshots, str | os.PathLike):
         if not files.exists(files.locate(snapshots)):
             raise FileNotFoundError(f"{snapshots} does not exist. If the folder was moved, use the new path.")
-        sources = [*read_folder(snapshots)] if files.is_folder(snapshots) else [snapshots]
+        sources = (
+            [*read_folder(snapshots, last, weights_only=weights_only)] if files.is_folder(snapshots) else [snapshots]
+        )
     elif isinstance(snapshots, Iterable) and not isinstance(snapshots, Mapping | set | frozenset):
         sources = list(snapshots)
     else:
@@ -45,21 +59,20 @@ def resolve(snapshots: Sources, last: int | None = None) -> list[Source]:
         )
     if not sources:
         raise ValueError("`snapshots` is empty. Read a callback's `.snapshots` after `fit`, once a cycle has finished.")
-    last = optional_count("last", last) or len(sources)
-    if last > len(sources):
+    if last and last > len(sources):
         raise invalid("last", last, f"at most the number of snapshots, {len(sources)}")
-    return sources[-last:]
+    paths = (each.path if isinstance(each, Snapshot) else each for each in sources[-(last or 0) :])
+    return [File(str(each), weights_only) if isinstance(each, str | os.PathLike) else each for each in paths]
 
 
 def load(source: Source, index: int) -> Loaded:
-    """Read the snapshot at position `index`."""
+    """Read what `resolve` gave at position `index`."""
     if isinstance(source, Loaded):
         return source
     if isinstance(source, Mapping):
         label, contents = f"snapshots[{index}]", source
-    elif isinstance(source, Snapshot | str | os.PathLike):
-        label = source.path if isinstance(source, Snapshot) else str(source)
-        contents = files.read(label)
+    elif isinstance(source, File):
+        label, contents = source.path, files.read(source.path, weights_only=source.weights_only)
     else:
         raise invalid(f"snapshots[{index}]", type(source), "a Snapshot, a path or a state dict")
     header, state = header_of(contents, label), main_weights(contents)

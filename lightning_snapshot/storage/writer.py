@@ -24,13 +24,16 @@ class Writer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Writer, ()
 
-    def write(self, path: str, contents: dict[str, Any], then: Callable[[], None]) -> None:
-        """Start writing `contents` as they are now. `then` runs in the background once the file is whole."""
+    def write(
+        self, path: str, contents: dict[str, Any], check: Callable[[dict[str, Any]], None], then: Callable[[], None]
+    ) -> None:
+        """Start writing `contents` as they are now. In the background, `check` runs first and `then` last."""
         self.wait()
-        dump = partial(torch.save, self._staged(contents))
+        staged = self._staged(contents)
 
         def work() -> None:
-            write_whole(path, dump)
+            check(staged)
+            write_whole(path, partial(torch.save, staged))
             then()
 
         executor = ThreadPoolExecutor(1, thread_name_prefix="lightning-snapshot")

@@ -6,13 +6,14 @@ from abc import abstractmethod
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_snapshot.base import arguments
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.storage import files
-from lightning_snapshot.storage.folder import Series, claim_folder
+from lightning_snapshot.storage.folder import claim_folder
 from lightning_snapshot.storage.formats import FORMAT, check_format
+from lightning_snapshot.storage.series import Series
 from lightning_snapshot.training.callback import LeadingCallback
 
 
@@ -50,10 +51,10 @@ class RecordingCallback(LeadingCallback):
         if trainer.is_global_zero:
             try:
                 outcome = self._opened(trainer, folder, parent, may_lack_files).state()
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 outcome = error
         outcome = trainer.strategy.broadcast(outcome)
-        if isinstance(outcome, OSError):
+        if isinstance(outcome, Exception):
             raise outcome
         self._series = Series.from_state(outcome)
         return self._series
@@ -62,12 +63,17 @@ class RecordingCallback(LeadingCallback):
         series = self._series
         if series is None:
             series = Series.new(folder or claim_folder(parent, self._default_folder), self._label)
-        elif folder is None and trainer.ckpt_path and not files.exists(series.folder):
-            log_dir = posixpath.dirname(posixpath.dirname(files.locate(trainer.ckpt_path)))
-            moved = f"{log_dir}/{posixpath.basename(series.folder)}"
-            folder = moved if any(series.run in name for name in files.names_in(moved)) else None
-        series.open(folder or series.folder)
-        if (missing := series.forget_missing()) and not may_lack_files:
+        elif folder is None:
+            if trainer.ckpt_path:
+                log_dir = posixpath.dirname(posixpath.dirname(files.locate(trainer.ckpt_path)))
+                if series.is_in(beside_it := f"{log_dir}/{posixpath.basename(series.folder)}"):
+                    series.look_in(beside_it)
+            if series.has_finished_later():  # This is a branch, which must leave that run's folder as it is.
+                folder = claim_folder(parent, self._default_folder)
+        missing = series.open(folder or series.folder)
+        if series.beside:
+            rank_zero_info(f"{series.folder} has files of an unfinished run. They stay, and it will read as this run.")
+        if missing and not may_lack_files:
             rank_zero_warn(
                 f"{type(self).__name__} goes on without {listed(snapshot.path for snapshot in missing)}, which it "
                 "cannot find. If their folder was moved, stop and resume with `dirpath` set to the new place."
@@ -112,7 +118,10 @@ class RecordingCallback(LeadingCallback):
         try:
             if self._series:
                 self._series.writer.close()
-        except OSError as error:  # Raising would hide the first exception, and stop the checkpoint that follows.
+        except (
+            OSError,
+            RuntimeError,
+        ) as error:  # Raising would hide the first exception, and stop the checkpoint that follows.
             rank_zero_warn(str(error))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

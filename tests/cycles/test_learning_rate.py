@@ -331,7 +331,8 @@ def test_a_resume_at_any_step_applies_the_same_rates_and_a_raised_limit_adds_cyc
         trace = run(cycles, path=f"steps/step={step}.ckpt", max_epochs=epochs, **make())
         assert trace.first_lrs == pytest.approx([0.1, *cosine([length - 1] + [length] * (count - 1))][step:])
         assert [snapshot.step for snapshot in cycles.snapshots] == [length * (index + 1) for index in range(count)]
-        assert cycles.snapshots[: step // length] == first.snapshots[: step // length]
+        kept = [[os.path.basename(each.path) for each in run.snapshots[: step // length]] for run in (cycles, first)]
+        assert kept[0] == kept[1]
         assert_same(cycles.snapshots[1].state_dict(), first.snapshots[1].state_dict())
 
 

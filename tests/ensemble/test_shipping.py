@@ -227,6 +227,24 @@ def test_a_model_that_breaks_the_graph_still_compiles_to_the_same_outputs(target
     assert_near([compiled(X), compiled(X), ensemble(X)], [truth] * 3)
 
 
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+@pytest.mark.parametrize("target", [None, "net"])
+def test_a_compiled_ensemble_can_be_frozen_and_follows_a_conversion_and_a_load(target):
+    (ensemble, truth), (other, others_truth) = ensemble_and_truth(target=target), ensemble_and_truth(target=target)
+    kinds = set()
+
+    def backend(graph, inputs):
+        kinds.update(map(type, inputs))  # Inductor's freezing takes no others.
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(ensemble, fullgraph=True, backend=backend)
+    outputs = [compiled(X), compiled.double()(X.double())]
+    ensemble.load_state_dict(other.state_dict())
+    assert_near([*outputs, compiled(X.double())], [truth, truth, others_truth])
+    assert kinds == {torch.Tensor, nn.Parameter}
+
+
 def test_keyword_arguments_and_structured_outputs_compile_to_one_graph():
     class Structured(Net):
         def forward(self, x, scale):

@@ -156,3 +156,39 @@ def test_a_file_that_needs_more_than_weights_names_its_classes_and_runs_nothing(
         load_weights(saved({"state_dict": {}, "args": argparse.Namespace(), "trap": Trap()}))
     assert "open" in str(error.value)
     assert not os.path.exists("sprung")
+
+
+def without_dots(state):
+    parameters = {key.replace(".", ""): value for key, value in state.items() if key.endswith(("weight", "bias"))}
+    return parameters | {"decay": torch.tensor(0.99), "num_updates": torch.tensor(5)}
+
+
+@pytest.mark.parametrize("layout", [dict, lambda state: {f"module.{k}": v for k, v in state.items()}, without_dots])
+@pytest.mark.parametrize("attribute", ["model", "net.inner"])
+def test_an_average_under_a_prefix_is_paired_by_name(layout, attribute):
+    raw, average = ({f"{attribute}.{k}": v for k, v in each.items()} for each in members_of(layers(), 2))
+    others = {"scale": torch.ones(1), "encoder.0.weight": torch.ones(6, 4)}
+    kept = layout({key.removeprefix(f"{attribute}."): value for key, value in reversed(average.items())})
+    state = others | {f"model_ema.{key}": value for key, value in kept.items()} | raw
+    assert_holds(saved({"state_dict": state}), others | average, others | raw)
+
+
+def test_an_average_under_that_key_beside_the_model():
+    raw, average = members_of(layers(), 2)
+    assert_holds(saved({"model": raw, "model_ema": average, "epoch": 3}), average, raw)
+
+
+@pytest.mark.parametrize(
+    ("raw", "average", "message"),
+    [
+        (["left.w", "right.w"], ["w"], "any of 'left.', 'right.'"),
+        (["model.1.10", "model.11.0"], ["110"], "not those of any part"),
+        (["model.w"], ["shadow_params.0"], "not those of any part"),
+        (["model.w"], ["w", "num_updates"], "never updated"),
+    ],
+)
+def test_a_prefixed_average_that_cannot_be_paired_for_sure_is_refused(raw, average, message):
+    path = saved(dict.fromkeys([*raw, *(f"model_ema.{key}" for key in average)], torch.zeros(1)))
+    with pytest.raises(ValueError, match=message):
+        load_weights(path)
+    assert list(load_weights(path, "raw")) == raw

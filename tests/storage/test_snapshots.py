@@ -20,13 +20,18 @@ from torch import nn
 from lightning_snapshot import SnapshotEnsembleCallback, SnapshotEnsembleModule, load_weights, soup
 from lightning_snapshot.storage import writer
 from lightning_snapshot.storage.folder import read_folder
-from tests.support import ENV, Net, On, Trace, assert_same, layers, read, trainer
+from tests.support import ENV, Boom, Net, On, Trace, assert_same, fail_at, layers, read, trainer
 
 
 def fit(*callbacks, model=None, path=None, epochs=3, logger=False, **arguments):
     cycles = SnapshotEnsembleCallback(**{"n_cycles": 3, "dirpath": "run"} | arguments)
     trainer(cycles, *callbacks, max_epochs=epochs, logger=logger).fit(model or Net(), ckpt_path=path)
     return cycles.snapshots
+
+
+def cycles_in_unfinished(folder):
+    with pytest.warns(UserWarning, match="unfinished"):
+        return [snapshot.cycle for snapshot in read_folder(folder)]
 
 
 def each_epoch():
@@ -111,7 +116,7 @@ trainer(SnapshotEnsembleCallback(3, dirpath="run"), ModelCheckpoint(".", "last")
 
 def test_a_kill_in_mid_write_leaves_only_whole_files_and_the_run_resumes():
     assert subprocess.run([sys.executable, "-c", KILLED], env=ENV, capture_output=True).returncode == -signal.SIGKILL
-    assert [snapshot.cycle for snapshot in read_folder("run")] == [1]
+    assert cycles_in_unfinished("run") == [1]
     assert len(os.listdir("run")) == 2
     resumed, straight = fit(path="last.ckpt"), fit(dirpath="straight")
     assert_same([snapshot.state_dict() for snapshot in resumed], [snapshot.state_dict() for snapshot in straight])
@@ -140,7 +145,7 @@ def test_a_full_disk_at_the_last_snapshot_raises_and_deletes_no_older_one(monkey
 
     with pytest.raises(OSError, match="No space left"):
         fit(On(train_batch_end=fill_the_disk), keep_last=1)
-    assert [snapshot.cycle for snapshot in read_folder("run")] == [2]
+    assert cycles_in_unfinished("run") == [2]
 
 
 def test_keep_last():
@@ -167,9 +172,8 @@ def test_by_default_each_run_has_a_folder_of_its_own():
 def test_after_a_resume_from_an_older_checkpoint_the_folder_reads_as_the_newest_lineage():
     first = fit(each_epoch())
     contents = {snapshot.path: pathlib.Path(snapshot.path).read_bytes() for snapshot in first}
-    with pytest.warns(UserWarning, match="2 of 3 cycles"):
-        second = fit(path="checkpoints/epoch=0.ckpt", epochs=2)
-    assert read_folder("run") == second == [first[0], second[1]]
+    second = fit(path="checkpoints/epoch=0.ckpt")
+    assert read_folder("run") == second == [first[0], *second[1:]]
     assert second[1].path not in contents
     assert {path: pathlib.Path(path).read_bytes() for path in contents} == contents
 
@@ -185,7 +189,8 @@ def test_a_moved_folder_opens_and_resumes():
 
 
 def test_a_moved_log_directory_resumes():
-    fit(ModelCheckpoint(filename="{epoch}", save_top_k=-1), dirpath=None, logger=CSVLogger("old"))
+    with pytest.raises(Boom):
+        fit(ModelCheckpoint(filename="{epoch}", save_top_k=-1), fail_at(10), dirpath=None, logger=CSVLogger("old"))
     shutil.move("old", "new")
     resumed = fit(dirpath=None, path="new/lightning_logs/version_0/checkpoints/epoch=0.ckpt")
     assert resumed == read_folder("new/lightning_logs/version_0/snapshots")
@@ -205,7 +210,7 @@ def test_a_deleted_folder_is_reported_and_later_snapshots_are_still_written():
     snapshots = fit(On(train_batch_end=delete), dirpath="other")
     with pytest.raises(FileNotFoundError, match="cycle001"):
         SnapshotEnsembleModule(Net(), snapshots)
-    assert read_folder("other") == snapshots[1:]
+    assert read_folder("other", last=2) == snapshots[1:]
 
 
 @pytest.mark.parametrize("dirpath", ["memory://{unique}/run/", "file://{home}/run", "~/run", pathlib.Path("a b/run")])

@@ -1,0 +1,73 @@
+"""Files that other tools write themselves."""
+
+import argparse
+import importlib.metadata
+import runpy
+from pathlib import Path
+
+import diffusers
+import pytest
+import timm.utils
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_snapshot import load_weights
+from lightning_snapshot.cli.main import main
+from tests.libraries.modules import unet
+from tests.storage.test_importers import assert_holds, moved, saved
+from tests.support import Net, Trace, assert_near, assert_same, average_of, layers, read, state_of, trainer
+
+
+@pytest.mark.parametrize("layout", ["one file", "parts", "bin"])
+def test_a_diffusers_folder(layout):
+    model = unet()
+    ema = diffusers.EMAModel(model.parameters(), 0.5, model_cls=type(model), model_config=model.config)
+    ema.save_pretrained("unused_ema")
+    assert_holds("unused_ema")
+    moved(model, lambda: ema.step(model.parameters()))
+    ema.save_pretrained("checkpoint-3/unet_ema")
+    model.save_pretrained(
+        "checkpoint-3/unet",
+        **{"parts": {"max_shard_size": "8KB"}, "bin": {"safe_serialization": False}}.get(layout, {}),
+    )
+    raw = state_of(model)
+    ema.copy_to(model.parameters())
+    for folder in ("checkpoint-3", "checkpoint-3/unet_ema/"):
+        assert_holds(folder, state_of(model), raw)
+    assert_holds("checkpoint-3/unet", raw=raw)
+    assert [main(["inspect", "checkpoint-3"]), main(["export", "checkpoint-3", "ema.pt"])] == [0, 0]
+    assert_same(read("ema.pt"), state_of(model))
+    with pytest.raises(ValueError, match="without names"):
+        load_weights(saved(ema.state_dict()))
+    if layout == "parts":
+        next(Path("checkpoint-3/unet").glob("*00002-of*")).unlink()
+        with pytest.raises(FileNotFoundError, match=r"lacks .*00002-of"):
+            load_weights("checkpoint-3/unet", "raw")
+
+
+@pytest.mark.parametrize("kind", [timm.utils.ModelEmaV2, timm.utils.ModelEmaV3])
+def test_timms_average_in_its_own_checkpoint_and_inside_a_module(kind):
+    model = layers()
+    ema = kind(model, 0.5)
+    moved(model, lambda: ema.update(model))
+    optimizer, settings = torch.optim.SGD(model.parameters()), argparse.Namespace(model="layers")
+    timm.utils.CheckpointSaver(model, optimizer, settings, ema, checkpoint_dir=".").save_checkpoint(0, 1.0)
+    found = [load_weights("last.pth.tar", which, weights_only=False) for which in ("ema", "raw")]
+    assert_same(found, [state_of(ema.module), state_of(model)])
+    module = torch.nn.ModuleDict({"model": model, "model_ema": ema})
+    expected = [state_of(torch.nn.ModuleDict({"model": each})) for each in (ema.module, model)]
+    assert_holds(saved({"state_dict": module.state_dict()}), *expected)
+
+
+def test_nemos_pair_of_checkpoints():
+    # The callback's file needs only Lightning, where importing its package would need all of NeMo's extras.
+    file = importlib.metadata.distribution("nemo-toolkit").locate_file("nemo/collections/common/callbacks/ema.py")
+    model, trace, ema = Net(lambda: layers(norm=False)), Trace(), runpy.run_path(str(file))["EMA"](0.5)
+    run = trainer(ema, trace, ModelCheckpoint(".", "last"), max_epochs=1)
+    run.fit(model)
+    with ema.save_ema_model(run):  # As NeMo's own checkpoint callback does.
+        run.save_checkpoint("last-EMA.ckpt")
+    with pytest.raises(ValueError, match=r"without names.*-EMA\.ckpt"):
+        load_weights("last.ckpt")
+    found = [load_weights(path, "raw") for path in ("last.ckpt", "last-EMA.ckpt")]
+    assert_near(found, [trace.states[-1], average_of(trace.states, 0.5)])
