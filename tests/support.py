@@ -274,7 +274,7 @@ class SelfEditing(nn.Linear):
         self.way = way
 
     def forward(self, x):
-        mask = torch.tensor([1.0, 0, 1, 1])
+        mask = torch.tensor([1.0, 0, 1, 1], device=x.device)
         with torch.no_grad():
             match self.way:
                 case "data":
@@ -288,5 +288,5 @@ class SelfEditing(nn.Linear):
                 case "row":
                     self.weight[0].zero_()
                 case "renorm":
-                    nn.functional.embedding(torch.arange(3), self.weight, max_norm=0.1)
+                    nn.functional.embedding(torch.arange(3, device=x.device), self.weight, max_norm=0.1)
         return super().forward(x)

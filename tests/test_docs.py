@@ -115,7 +115,7 @@ def test_lightning_cli_sets_up_every_callback_from_yaml():
     states = read(checkpoint)["callbacks"]
     assert [states[key]["tally"]["updates"] for key in ("EMACallback", "EMACallback[slow]")] == [18, 20]
     assert [
-        "net.1.running_var" in states["EMACallback"]["raw"],
+        "net.1.running_var" in states["EMACallback"]["shadow"],
         "net.0.weight" in states["EMACallback[slow]"]["shadow"],
     ] == [False] * 2
     assert differ(load_weights(checkpoint), load_weights(checkpoint, name="slow"))

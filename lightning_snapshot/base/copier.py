@@ -1,12 +1,14 @@
 """Copying what a module holds, so that the copy refers to other layers and tensors."""
 
 import copy
+import dis
 import functools
 import sys
 import weakref
 from argparse import Namespace
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from itertools import pairwise
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -24,6 +26,7 @@ _SURROUNDINGS = (
     *("Trainer", "Fabric", "Strategy", "Callback", "Logger", "LightningDataModule"),
     *("Optimizer", "LRScheduler", "Dataset", "DataLoader", "Sampler", "NotCopied"),
 )
+_STORING = frozenset({"append", "extend", "add", "update", "put", "setattr", "__setitem__"})
 LRU_CACHE = type(functools.cache(len))
 
 
@@ -37,13 +40,17 @@ class Copier:
     Args:
         known: By `id`, the objects whose copies are decided already.
         copy_tensor: Copies any other tensor.
+        view_of: Gives the counterpart of a view of one of the known tensors, and otherwise ``None``.
     """
 
-    def __init__(self, known: dict[int, Any], copy_tensor: Callable[[Tensor], Tensor]) -> None:
-        self._known, self._copy_tensor = known, copy_tensor
+    def __init__(
+        self, known: dict[int, Any], copy_tensor: Callable[[Tensor], Tensor], view_of: Callable[[Tensor], Tensor | None]
+    ) -> None:
+        self._known, self._copy_tensor, self._view_of = known, copy_tensor, view_of
         self._copies = dict(known)
         self._originals: list[Any] = []  # Kept alive, so that no other object takes their ids.
         self._meetings: int | None = None  # Within `rebound`, how often a copied object has been met.
+        self._takes_notes = False
 
     def __call__(self, value: Any) -> Any:
         if type(value) in IMMUTABLE:
@@ -55,13 +62,18 @@ class Copier:
             return result
         before = self._meetings
         result = type(value)() if type(value) in _CONTAINERS and not value else self._copy(value)
-        return self._remember(value, result if before is None or before != self._meetings else value)
+        is_for_notes = before is not None and before == self._meetings and (self._takes_notes or type(value) is list)
+        return self._remember(value, value if is_for_notes else result)
 
-    def rebound(self, value: Any) -> Any:
-        """A copy of only those parts of `value` that lead to something that has been copied."""
-        self._meetings = 0
-        result = self(value)
-        self._meetings = None
+    def rebound(self, function: Any) -> Any:
+        """A copy of a hook that still takes its notes where the user will look for them.
+
+        Its lists are shared, and so is all else that it holds if it returns nothing. What leads to something that has
+        been copied is copied even so.
+        """
+        self._meetings, self._takes_notes = 0, _returns_nothing(function)
+        result = self(function)
+        self._meetings, self._takes_notes = None, False
         return result
 
     def _remember[T](self, original: object, result: T) -> T:
@@ -78,7 +90,7 @@ class Copier:
                 items.update({self(key): self(item) for key, item in value.items()})
                 return items
             case Tensor():
-                return self._copy_tensor(value) if self._meetings is None else value
+                return value if self._takes_notes else self._copy_tensor(value)
             case weakref.ref():
                 return weakref.ref(self(value())) if self._is_known(value()) else value
             case FunctionType():
@@ -96,7 +108,7 @@ class Copier:
             case torch.Generator():
                 return value.clone_state()
             case np.ndarray() if type(value) is np.ndarray:
-                return value.copy()
+                return self._array(value)
         if type(value) is LRU_CACHE:
             return functools.lru_cache(**value.cache_parameters())(self(value.__wrapped__))
         return value if is_shared(value) else self._object(value)
@@ -123,8 +135,21 @@ class Copier:
         result.__defaults__, result.__kwdefaults__ = self(function.__defaults__), self(function.__kwdefaults__)
         return self._with_attributes(function, result)
 
+    def _array(self, array: np.ndarray) -> np.ndarray:
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, Tensor) and owner.itemsize == array.itemsize and min(array.strides, default=0) >= 0:
+            start = owner.storage_offset() + (array.ctypes.data - owner.data_ptr()) // array.itemsize
+            view = self._view_of(
+                owner.as_strided(array.shape, [each // array.itemsize for each in array.strides], start)
+            )
+            if view is not None:
+                return view.numpy(force=True)
+        return array.copy()
+
     def _cell(self, cell: CellType) -> Any:
-        is_a_count = self._meetings is not None and cell != CellType() and type(cell.cell_contents) in IMMUTABLE
+        is_a_count = self._takes_notes and cell != CellType() and type(cell.cell_contents) in IMMUTABLE
         return self._copies.get(id(cell)) or (cell if is_a_count else self._remember(cell, CellType()))
 
     def _object(self, value: Any) -> Any:
@@ -160,6 +185,19 @@ class Copier:
             if hasattr(original, name):
                 object.__setattr__(result, name, self(getattr(original, name)))
         return result
+
+
+def _returns_nothing(function: Any) -> bool:
+    """Whether the code of a callable returns only ``None``, or is a lambda that ends by storing something."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code is None:
+        return True
+    last = [before for before, each in pairwise(dis.get_instructions(code)) if each.opname == "RETURN_VALUE"]
+    if code.co_name == "<lambda>" and not _STORING.isdisjoint(code.co_names):
+        return all(each.opname.startswith("CALL") for each in last)
+    return all("CONST" in each.opname and each.argrepr == "None" for each in last)
 
 
 def _slots(kind: type) -> list[str]:

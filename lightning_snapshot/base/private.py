@@ -99,7 +99,8 @@ def uncompiled(function: Any) -> Any:
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments to which an operator writes."""
-    schema = operator._schema
+    if (schema := getattr(operator, "_schema", None)) is None:  # One that takes functions, such as `torch.cond`.
+        return []
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     return [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
 

@@ -43,11 +43,15 @@ class TensorMap:
         self.by_id = {id(original): twin for original, twin in self._pairs}
 
     def __call__(self, tensor: Tensor) -> Tensor:
+        return self._otherwise(tensor) if (view := self.view_of(tensor)) is None else view
+
+    def view_of(self, tensor: Tensor) -> Tensor | None:
+        """If `tensor` is a view of one of the model's, the same view of the replica's."""
         for original, twin in self._by_storage.get(tensor.untyped_storage().data_ptr(), ()) if is_plain(tensor) else ():
             offset = tensor.storage_offset() - original.storage_offset()
             if 0 <= offset < original.numel() and (tensor.dtype, twin.stride()) == (original.dtype, original.stride()):
                 return Tensor.detach(twin).as_strided(tensor.shape, tensor.stride(), twin.storage_offset() + offset)
-        return self._otherwise(tensor)
+        return None
 
     @cached_property
     def _by_storage(self) -> dict[int, list[tuple[Tensor, Tensor]]]:
@@ -95,7 +99,7 @@ def _class_containers(kind: type) -> tuple[str, ...]:
 def replicate(layers: Layers, tensors: TensorMap) -> Layers:
     """A tree of modules like `layers`, with attributes, caches and hooks of its own.
 
-    What a hook holds is copied only if it leads to the model, so a hook that takes notes still writes to the user's.
+    A hook that takes notes still writes them to the user's list.
     """
     twins = {key: blank(layer) for key, layer in layers.items()}
     hooks = [
@@ -104,7 +108,7 @@ def replicate(layers: Layers, tensors: TensorMap) -> Layers:
     known = known_copies(layers, twins, tensors)
     for originals, attributes, name in hooks:  # A hook's handle must find the twin's dict, though that is filled last.
         attributes[name] = known[id(originals)] = type(originals)()
-    copier = Copier(known, tensors)
+    copier = Copier(known, tensors, tensors.view_of)
     for key, layer in layers.items():
         own = vars(twins[key])
         for name in _class_containers(type(layer)):  # type: ignore[arg-type]

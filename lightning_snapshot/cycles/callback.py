@@ -149,8 +149,8 @@ class SnapshotEnsembleCallback(RecordingCallback):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_driver": None, "_layout": None, "_check": None}
 
-    def _is_new_run(self, trainer: Trainer) -> bool:
-        return Clock.of(trainer).now(trainer) == 0
+    def _steps_done(self, trainer: Trainer) -> int:
+        return Clock.of(trainer).now(trainer)
 
     def _first_progress(self, trainer: Trainer, clock: Clock, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
         assert self._layout

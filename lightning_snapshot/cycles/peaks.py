@@ -70,13 +70,14 @@ def _rehearsed(trainer: Trainer, optimizer: Optimizer, configs: list[Any]) -> It
     """The rates that copies of the schedulers give a stand-in for the optimizer, over the rest of the run."""
     if not configs:
         return
-    stand_in = object.__new__(type(optimizer))
-    vars(stand_in).update(vars(optimizer))
-    groups = vars(stand_in)["param_groups"] = [
+    stand_in = object.__new__(Optimizer)  # A wrapper's class might lead back to the real groups.
+    vars(stand_in).update(defaults=getattr(optimizer, "defaults", {}), state={})
+    groups = stand_in.param_groups = [
         {key: value if key == "params" else copy.deepcopy(value) for key, value in group.items()}
         for group in optimizer.param_groups
     ]
-    shared = {id(each): each for each in (trainer, *trainer.lightning_module.modules())} | {id(optimizer): stand_in}
+    surroundings = (trainer, vars(trainer).get("datamodule"), *trainer.lightning_module.modules())
+    shared = {id(each): each for each in surroundings} | {id(optimizer): stand_in}
     shared |= {id(old): new for old, new in zip(optimizer.param_groups, groups, strict=True)}
     clock, is_manual = Clock.of(trainer), not trainer.lightning_module.automatic_optimization
     epoch = math.ceil(min(trainer.num_training_batches / trainer.accumulate_grad_batches, _HORIZON**2))

@@ -116,7 +116,7 @@ class TrackingReplica:
 
     def _copier(self) -> Copier:
         modules = {id(key): twin for original, twin, _ in self._layers.values() for key in (original, twin)}
-        return Copier(modules | self._twins.map.by_id, self._twins.map)
+        return Copier(modules | self._twins.map.by_id, self._twins.map, self._twins.map.view_of)
 
     def _copy_plain_values(self) -> None:
         """Follow numbers and flags, such as a temperature that a schedule sets. A cache that fills is left behind."""

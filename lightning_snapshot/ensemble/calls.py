@@ -91,13 +91,14 @@ class Calls(NotCopied):
         return self.averaged(key, inputs, lambda run, _: stack(self._all_outputs(run)))
 
     def audit(self, key: int | None, inputs: Inputs) -> FirstCall | None:
-        """An audit, if this is the first call of its kind. A `key` of ``None`` is for the code around the targets."""
+        """An audit, for the first calls of each kind. A `key` of ``None`` is for the code around the targets."""
         is_applied = self._layout.root in _APPLIED
         signature = (key, is_applied, len(inputs.args), *inputs.kwargs)
-        if signature in self.team.audited:
+        shapes = self.team.audited.get(signature, ())
+        if len(shapes) >= _SHAPES_TO_AUDIT or (shape := _first_shape(inputs)) in shapes:
             return None
         with private.unobserved():
-            return FirstCall(signature, {} if is_applied else self._models_own_tensors())
+            return FirstCall(signature, shape, {} if is_applied else self._models_own_tensors())
 
     def lead_here(self, front: Front) -> None:
         """Make the model or a replica behave as the ensemble."""
@@ -168,3 +169,11 @@ class Calls(NotCopied):
 
 
 _STATE = Carry()
+_SHAPES_TO_AUDIT = 4  # Other sizes may take other paths through `forward`.
+
+
+def _first_shape(inputs: Inputs) -> torch.Size | None:
+    for value in inputs.args or inputs.kwargs.values():
+        if isinstance(value, Tensor) and not value.is_nested:
+            return value.shape
+    return None

@@ -163,6 +163,9 @@ class Ensemble(nn.Module, NotCopied):
 
     def _sources(self) -> list[dict[Place, Tensor]]:
         shared = {home: bank.values() for home, bank in self._shared.items()}
+        for place, tensor in shared[None].items() if self._offload else ():
+            if any(id(module) in self._layout.switching for module, _ in place.slots):
+                shared[None][place] = tensor.cpu()  # Its layer may merge a member's tensors into it.
         return [shared[home] | bank.values() for home, bank in zip(self._homes, self._own, strict=True)]
 
     @torch.inference_mode(False)
@@ -188,6 +191,7 @@ class Ensemble(nn.Module, NotCopied):
     def _place_members(self, convert: Conversion | None) -> None:
         device, dtype = self.kind
         self._team.visited = device if self._offload else None
+        self._team.audited.clear()  # That finds again which of the new tensors `forward` writes.
         for member, home in zip(self._team.members, self._homes, strict=True):
             own = staying_on(home, convert or (lambda tensor: tensor)) if home else convert
             member.convert_the_rest(own, home or device, dtype)

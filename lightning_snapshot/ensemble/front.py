@@ -106,7 +106,7 @@ class Front:
         if place not in self._layout.differing and not (
             is_written and not all(same(each, values[0]) for each in values)
         ):
-            return another_alias(values[0])
+            return another_alias(values[0].to(device))
         if self._guarding:
             return Guard.of(values, self._problem(place.name), device)
         return another_alias(values[-1].to(device))

@@ -1,7 +1,7 @@
 """One member: a replica of the model that reads one snapshot's tensors."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -163,7 +163,7 @@ class Member:
                     alias_class(tensor).share(tensor, values, was_edited=place in edits)
                 else:
                     place.write(self.layers, alias_of(source) if values is source else values)
-            self.sources = sources
+            self.sources, self._written = sources, []
             self._take_extra_state(extra)
         for layer in self.layers.values():
             clear_function_caches(layer)
@@ -250,8 +250,8 @@ class Member:
 
 
 class _MemberCopier(Copier):
-    def __init__(self, known: dict[int, Any], copy_tensor: Callable[[Tensor], Tensor], index: int) -> None:
-        super().__init__(known, copy_tensor)
+    def __init__(self, known: dict[int, Any], tensors: TensorMap, index: int) -> None:
+        super().__init__(known, tensors, tensors.view_of)
         self._index = index
 
     def _copy(self, value: Any) -> Any:

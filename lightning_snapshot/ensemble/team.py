@@ -36,6 +36,8 @@ class Team(NotCopied):
         visited: With `offload`, the device to which each member goes for its run.
         written: The attributes, each with its module's key, that the members' own code has been seen to write.
         is_supervised: Whether the members run and change only through this object.
+        audited: For each kind of call, the shapes with which it has passed an audit.
+        damage: The error that every call raises, once a member has written to memory that it shares.
         samples: See `refuse_mixed`.
     """
 
@@ -46,7 +48,7 @@ class Team(NotCopied):
         self.samples: set[Origin] = set()
         self.is_supervised = True
         self.damage: str | None = None
-        self.audited: set[Hashable] = set()
+        self.audited: dict[Hashable, set[Hashable]] = {}
         self._front: Front | None = None
         self._has_changed = False
 
@@ -126,8 +128,8 @@ class Team(NotCopied):
         self.after_call()
 
     def mark_audited(self, first: FirstCall) -> None:
-        """Note that no further call of this kind needs an audit."""
-        self.audited.add(first.signature)
+        """Note that no further call of this kind and shape needs an audit."""
+        self.audited.setdefault(first.signature, set()).add(first.shape)
 
     def run(self, key: int, inputs: Inputs, first: FirstCall | None, index: int) -> Any:
         """One member's output from the module with this key."""
@@ -186,9 +188,10 @@ class FirstCall:
 
     Args:
         signature: What kind of call it is.
+        shape: That of its first tensor.
         own: By name, the model's own tensors.
     """
 
-    def __init__(self, signature: Hashable, own: Mapping[str, Tensor]) -> None:
-        self.audit, self.done, self.signature = Audit(), list[int](), signature
+    def __init__(self, signature: Hashable, shape: Hashable, own: Mapping[str, Tensor]) -> None:
+        self.audit, self.done, self.signature, self.shape = Audit(), list[int](), signature, shape
         self.audit.label(MODEL, own)

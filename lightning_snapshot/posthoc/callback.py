@@ -106,8 +106,8 @@ class PostHocEMACallback(RecordingCallback):
             self._save(trainer, finished=True)
         super().on_train_end(trainer, pl_module)
 
-    def _is_new_run(self, trainer: Trainer) -> bool:
-        return self._averages[0].num_averaged_steps == 0
+    def _steps_done(self, trainer: Trainer) -> int:
+        return self._averages[0].num_averaged_steps
 
     def _step(self) -> int:
         """A file is labelled with the step of the last update, which is where its profiles end."""

@@ -28,7 +28,8 @@ def raw_beside(average: str) -> str | None:
 
 def has_a_model(folder: str) -> bool:
     """Whether `save_pretrained` wrote this folder."""
-    return files.exists(f"{folder}/{_CONFIG}")
+    names = files.names_in(folder)
+    return _CONFIG in names and any(name.endswith((".safetensors", ".bin", _INDEX)) for name in names)
 
 
 def updates_in(folder: str) -> int | None:

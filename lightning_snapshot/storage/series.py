@@ -44,10 +44,10 @@ class Series:
         newest = [name_of(snapshot.path) for snapshot in self._snapshots[-1:]]
         return bool(found) and (not files.exists(self.folder) or set(newest) <= set(found))
 
-    def has_finished_later(self) -> bool:
-        """Whether the run went on from this state, to its end."""
+    def has_finished_after(self, step: int) -> bool:
+        """Whether the run went on from this step, to its end."""
         newest = newest_of_each_run(files_in(self.folder)).get(self.run)
-        return newest is not None and newest.serial > self._serial and is_finished(newest.header())
+        return newest is not None and newest.snapshot.step > step and is_finished(newest.header())
 
     def look_in(self, folder: str) -> None:
         """Take the earlier files from `folder`, wherever it has them."""

@@ -39,8 +39,8 @@ class RecordingCallback(LeadingCallback):
         self._is_resuming = False
 
     @abstractmethod
-    def _is_new_run(self, trainer: Trainer) -> bool:
-        """Whether no step of the run has been taken yet."""
+    def _steps_done(self, trainer: Trainer) -> int:
+        """The number of steps that the run has taken, as its files count them."""
 
     def _open_series(self, trainer: Trainer, *, may_lack_files: bool = False) -> Series:
         """Start a run or go on with one. The first rank looks at the folder, and every rank learns the outcome."""
@@ -68,7 +68,9 @@ class RecordingCallback(LeadingCallback):
                 log_dir = posixpath.dirname(posixpath.dirname(files.locate(trainer.ckpt_path)))
                 if series.is_in(beside_it := f"{log_dir}/{posixpath.basename(series.folder)}"):
                     series.look_in(beside_it)
-            if series.has_finished_later():  # This is a branch, which must leave that run's folder as it is.
+            if series.has_finished_after(
+                self._steps_done(trainer)
+            ):  # This is a branch, which must leave that run's folder as it is.
                 folder = claim_folder(parent, self._default_folder)
         missing = series.open(folder or series.folder)
         if series.beside:
@@ -105,7 +107,7 @@ class RecordingCallback(LeadingCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The Tuner restores a checkpoint too, which may bring back an earlier run's files.
         resumes_from_the_start = self._is_resuming and self._series and not self._series.snapshots
-        if self._is_new_run(trainer) and not resumes_from_the_start:
+        if not self._steps_done(trainer) and not resumes_from_the_start:
             self._forget_run()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

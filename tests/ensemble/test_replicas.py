@@ -175,13 +175,13 @@ def test_a_buffer_that_starts_equal_in_all_is_each_members_own_once_written(writ
 def test_such_a_write_after_the_first_call_is_an_error_from_then_on():
     class Late(Net):
         def forward(self, x):
-            if len(x) > 2:
+            if x.abs().sum() > 0:
                 self.net[1].running_mean.view(-1).add_(self.net[0].bias)
             return self.net(x)
 
     ensemble = SnapshotEnsembleModule(Late(), members_of(Net()))
-    ensemble(X[:2])
-    for use in (lambda: ensemble(X), lambda: ensemble(X[:2]), ensemble.state_dict):
+    ensemble(0 * X)
+    for use in (lambda: ensemble(X), lambda: ensemble(0 * X), ensemble.state_dict):
         with pytest.raises(RuntimeError, match=r"net\.1\.running_mean was changed through a view"):
             use()
 
@@ -197,6 +197,8 @@ class ThroughAGlobal(Net):
         GLOBAL["layer"] = self.net[3]
 
     def forward(self, x):
+        if len(x) == 1:
+            return self.net(x)
         return self.net(x) + (
             GLOBAL["layer"].bias if self.way == "layer" else GLOBAL.setdefault(0, 2 * self.net[3].bias)
         )
@@ -209,6 +211,7 @@ class ThroughAGlobal(Net):
 def test_what_cannot_be_copied_is_an_error_that_names_the_weight(way, target, whose):
     states = members_of(Net())
     ensemble = SnapshotEnsembleModule(ThroughAGlobal(way), states, target=target, outside_target="newest")
+    ensemble(X[:1])
     for _ in range(2):
         with pytest.raises(RuntimeError, match=rf"{whose} net\.3\.bias"):
             ensemble(X)
@@ -463,3 +466,67 @@ def test_an_ensemble_of_a_model_that_is_training_changes_nothing_in_that_run():
     ]
     assert_same(*map(state_of, ends))
     assert_near(outputs, [truth_of(Net, states)] * 20)
+
+
+class Remembering:
+    kept = None
+
+    def __call__(self, layer, inputs, output):
+        self.kept = layer.bias.exp() if self.kept is None else self.kept
+        return output + self.kept
+
+
+def in_a_dict():
+    kept = {}
+    return lambda layer, _, output: output + kept.setdefault(0, layer.bias.exp())
+
+
+def in_a_variable():
+    kept = None
+
+    def hook(layer, _, output):
+        nonlocal kept
+        kept = layer.bias.exp() if kept is None else kept
+        return output + kept
+
+    return hook
+
+
+@pytest.mark.parametrize("hook", [Remembering, in_a_dict, in_a_variable])
+def test_a_hook_that_caches_is_each_members_own_and_one_that_takes_notes_is_shared(hook):
+    def make():
+        model = Net()
+        model.net[3].register_forward_hook(hook())
+        return model
+
+    def note(*_):
+        nonlocal count
+        count += 1
+
+    model, count, notes = make().eval(), 0, {}
+    model.register_forward_hook(note)
+    model.register_forward_hook(lambda *_: notes.update({len(notes): 1}))
+    assert_near(SnapshotEnsembleModule(model, states := members_of(model))(X), truth_of(make, states))
+    assert (count, len(notes)) == (3, 3)
+    assert_near(model(X), make().eval()(X))
+
+
+@pytest.mark.filterwarnings("ignore")  # torch.cond compiles its branches.
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.net(x) + torch.from_numpy(self.array),
+        lambda self, x: torch.cond(x.sum() > 0, self.net[0], lambda x: -self.net[0](x), (x,)),
+        lambda self, x: torch.func.functional_call(self.net, {k: 2 * v for k, v in self.net.named_parameters()}, (x,)),
+        lambda self, x: torch.vmap(torch.func.jacrev(self.net[0]))(x),
+    ],
+    ids=["numpy", "cond", "functional_call", "vmap"],
+)
+def test_other_ways_to_use_a_weight(forward):
+    def make():
+        model = type("Own", (Net,), {"forward": forward})()
+        model.array = model.net[0].bias.detach().numpy()[1::2]
+        return model
+
+    ensemble = SnapshotEnsembleModule(make(), states := members_of(Net()))
+    assert_near([ensemble(X), ensemble(X)], [truth_of(make, states)] * 2)

@@ -178,6 +178,12 @@ def test_a_post_hoc_run_that_stops_early_on_a_save_is_finished():
     assert [save.step for save in read_folder("run")] == [4, 8]
 
 
+def test_a_post_hoc_run_whose_last_save_came_after_its_last_checkpoint_is_extended_in_place():
+    run(PostHocEMACallback(save_every_n_steps=5))
+    run(PostHocEMACallback(save_every_n_steps=5), path="checkpoints/epoch=3.ckpt", epochs=5)
+    assert [save.step for save in read_folder("posthoc")] == [5, 10, 15, 20]
+
+
 def diverge(value, step):
     def fill(running, model):
         if running.global_step == step:
