@@ -11,8 +11,12 @@ from lightning_snapshot.base.tensors import is_fractional, is_plain
 
 
 def not_finite(state: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors that have a NaN or an infinity."""
-    tensors = {key: each for key, each in state.items() if is_plain(each) and is_fractional(each) and not each.is_meta}
+    """The tensors that have a NaN or an infinity. torch cannot add up those of 8 bits, which are never trained."""
+    tensors = {
+        key: each.detach()
+        for key, each in state.items()
+        if is_plain(each) and is_fractional(each) and each.itemsize > 1 and not each.is_meta
+    }
     # The sum is the quick test, but it can overflow.
     return {key: each for key, each in tensors.items() if not (math.isfinite(abs(each.sum())) or each.isfinite().all())}
 

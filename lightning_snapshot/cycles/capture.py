@@ -41,7 +41,7 @@ def survey(trainer: Trainer, layout: Layout, *, save_frozen: bool) -> Fingerprin
 def divergence_check(model: nn.Module) -> Callable[[dict[str, Any]], None]:
     """A check of a snapshot's contents. A parameter that is infinite already is taken to be a mask."""
     parameters = cleaned(dict(model.named_parameters(remove_duplicate=False)))
-    masks = not_finite({name: parameter.detach() for name, parameter in parameters.items()}).keys()
+    masks = set(not_finite(parameters))
 
     def check(contents: dict[str, Any]) -> None:
         found = cleaned(not_finite(contents["state_dict"]))

@@ -1,8 +1,7 @@
 """`.module`: a replica of the model that reads the shadow."""
 
 import weakref
-from functools import partial
-from typing import Any
+from functools import cache
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -30,8 +29,7 @@ class Teacher:
         self._sources: dict[str, Tensor] = {}
         self._placeholders: list[tuple[nn.Module, str]] = []
         self._replica, self._progress = TrackingReplica(model, self._sources_in(shadow)), _progress(shadow)
-        on_assignment: Any = partial(_on_assignment, weakref.ref(self))
-        weakref.finalize(self, register_module_module_registration_hook(on_assignment).remove)
+        _teachers().add(self)
 
     @property
     def module(self) -> nn.Module:
@@ -78,5 +76,17 @@ def _progress(shadow: Shadow) -> tuple[int, int]:
     return shadow.counters.steps or 0, shadow.loads
 
 
-def _on_assignment(teacher: weakref.ref[Teacher], parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
-    return alive._keep_apart(parent, name, child) if (alive := teacher()) else None
+@cache
+def _teachers() -> weakref.WeakSet[Teacher]:
+    """The living teachers, which are shown each module that is assigned to another.
+
+    The hook stays, since the garbage collector could otherwise remove it while torch is looping over its hooks.
+    """
+    teachers = weakref.WeakSet[Teacher]()
+
+    def on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
+        found = (teacher._keep_apart(parent, name, child) for teacher in list(teachers))
+        return next((placeholder for placeholder in found if placeholder is not None), None)
+
+    register_module_module_registration_hook(on_assignment)
+    return teachers

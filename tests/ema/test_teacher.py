@@ -1,6 +1,7 @@
 """`.module`: the average as a model of its own."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -218,3 +219,19 @@ def test_it_is_refused_among_the_models_layers():
 def test_before_any_run_there_is_no_model_to_copy():
     with pytest.raises(RuntimeError, match="no model yet"):
         _ = steady().module
+
+
+def test_a_teacher_may_be_collected_while_another_model_is_being_built():
+    averages = [EMA(layers())]
+    averages[0].module(X)
+
+    def collect(*_):
+        averages.clear()
+        gc.collect()
+
+    hooks = [nn.modules.module.register_module_module_registration_hook(hook) for hook in (collect, lambda *_: None)]
+    try:
+        assert len(layers()) == 4
+    finally:
+        for hook in hooks:
+            hook.remove()
