@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 
 from lightning_snapshot.analysis.trainers import own_trainer
 from lightning_snapshot.base import private
-from lightning_snapshot.ensemble.hooks import ModelHooks, overrides
+from lightning_snapshot.ensemble.hooks import LIGHTNING_MODULES, ModelHooks, overrides
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -44,6 +45,8 @@ def feeding(
     if not (has_hooks or datamodule is not None or like is not None):
         yield Feed(device, partial(move_data_to_device, device=device), nullcontext)
         return
+    if not (is_an_ensemble or isinstance(module, LIGHTNING_MODULES)):
+        module = LightningModule()  # For the hooks that the datamodule leaves out.
     with ExitStack() as stack:
         trainer = stack.enter_context(own_trainer(model, device, like, datamodule, progress=False))
         stack.callback(setattr, module, "trainer", vars(module)[private.TRAINER])

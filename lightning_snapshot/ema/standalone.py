@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lightning_snapshot.base import arguments, private
+from lightning_snapshot.base.global_hooks import tie_to
 from lightning_snapshot.base.names import is_a
 from lightning_snapshot.base.undo import Undo, nothing_to_undo, until_undone
 from lightning_snapshot.ema import state
@@ -116,7 +117,7 @@ class EMA(Averaging):
         self._unloaded = unloaded  # A model that holds this object is not whole yet when this is unpickled.
         self._stop_waiting, self._has_seen_a_step = nothing_to_undo, False
         hook = register_optimizer_step_pre_hook(partial(_before_a_step, weakref.ref(self)))
-        self._stop_watching = weakref.finalize(self, hook.remove)
+        self._stop_watching = tie_to(self, hook)
 
     def _see_the_first_step(self, optimizer: Optimizer) -> None:
         """Start from the weights that training starts from, which may have been loaded or broadcast since."""

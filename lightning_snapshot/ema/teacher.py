@@ -1,12 +1,14 @@
 """`.module`: a replica of the model that reads the shadow."""
 
 import weakref
-from functools import cache
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from lightning_snapshot.base import private
+from lightning_snapshot.base.global_hooks import tie_to
 from lightning_snapshot.ema.shadow import Shadow
 from lightning_snapshot.ema.tracking import TrackingReplica
 from lightning_snapshot.ema.weights import WeightSet
@@ -29,7 +31,8 @@ class Teacher:
         self._sources: dict[str, Tensor] = {}
         self._placeholders: list[tuple[nn.Module, str]] = []
         self._replica, self._progress = TrackingReplica(model, self._sources_in(shadow)), _progress(shadow)
-        _teachers().add(self)
+        on_assignment: Any = partial(_on_assignment, weakref.ref(self))
+        tie_to(self, register_module_module_registration_hook(on_assignment))
 
     @property
     def module(self) -> nn.Module:
@@ -76,17 +79,5 @@ def _progress(shadow: Shadow) -> tuple[int, int]:
     return shadow.counters.steps or 0, shadow.loads
 
 
-@cache
-def _teachers() -> weakref.WeakSet[Teacher]:
-    """The living teachers, which are shown each module that is assigned to another.
-
-    The hook stays, since the garbage collector could otherwise remove it while torch is looping over its hooks.
-    """
-    teachers = weakref.WeakSet[Teacher]()
-
-    def on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
-        found = (teacher._keep_apart(parent, name, child) for teacher in list(teachers))
-        return next((placeholder for placeholder in found if placeholder is not None), None)
-
-    register_module_module_registration_hook(on_assignment)
-    return teachers
+def _on_assignment(teacher: weakref.ref[Teacher], parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
+    return alive._keep_apart(parent, name, child) if (alive := teacher()) else None

@@ -14,7 +14,18 @@ from lightning_snapshot import SnapshotEnsembleModule, compare, fit_temperature,
 from lightning_snapshot.analysis import scoring
 from tests.analysis.test_compare import X, Y, compared, data, shaped
 from tests.ensemble.test_generation import gpt2, t5
-from tests.support import Net, assert_near, loaded, loader, log_mean_softmax, members_of, one_by_one, state_of, trainer
+from tests.support import (
+    Net,
+    assert_near,
+    layers,
+    loaded,
+    loader,
+    log_mean_softmax,
+    members_of,
+    one_by_one,
+    state_of,
+    trainer,
+)
 
 
 class Transferring(Net):
@@ -60,6 +71,12 @@ def test_batches_go_through_the_transfer_hooks_with_a_trainer_attached(source, p
     (own,) = run.validate(loaded(Transferring(), states[0]), **source(), verbose=False)
     assert result.rows["snapshot 1"]["nll"] == pytest.approx(own["loss"], rel=1e-5)
     assert (model._trainer, model.training, model.dtype) == (None, True, torch.float32)
+
+
+def test_a_plain_module_is_compared_through_a_datamodules_hooks():
+    states, options = members_of(layers()), {"task": "multiclass", "train_dataloader": loader(2), "progress": False}
+    found = compare(layers(), states, datamodule=Shifting(), **options)
+    assert found.rows == compare(layers(), states, [(x + 1, y) for x, y in loader()], **options).rows
 
 
 def test_the_temperature_and_the_statistics_see_the_same_batches():

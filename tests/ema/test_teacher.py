@@ -3,12 +3,14 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.functional import mse_loss
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torchmetrics import SumMetric
 
 from lightning_snapshot import EMA, EMACallback
@@ -221,17 +223,26 @@ def test_before_any_run_there_is_no_model_to_copy():
         _ = steady().module
 
 
-def test_a_teacher_may_be_collected_while_another_model_is_being_built():
-    averages = [EMA(layers())]
+@pytest.mark.parametrize(
+    ("register", "action"),
+    [
+        (nn.modules.module.register_module_module_registration_hook, lambda _: layers()),
+        (register_optimizer_step_pre_hook, lambda optimizer: optimizer.step()),
+    ],
+)
+def test_an_average_may_be_collected_while_torch_runs_its_hooks(register, action):
+    averages, calls, optimizer = [EMA(layers())], [], torch.optim.SGD(layers().parameters())
     averages[0].module(X)
+    gone = weakref.ref(averages[0])
 
     def collect(*_):
         averages.clear()
         gc.collect()
 
-    hooks = [nn.modules.module.register_module_module_registration_hook(hook) for hook in (collect, lambda *_: None)]
+    hooks = [register(hook) for hook in (collect, lambda *_: calls.append(gone()))]
     try:
-        assert len(layers()) == 4
+        action(optimizer)
     finally:
         for hook in hooks:
             hook.remove()
+    assert set(calls) == {None}
