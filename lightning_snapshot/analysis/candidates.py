@@ -13,6 +13,8 @@ from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
 from lightning_snapshot.storage.snapshot import copied_state
 from lightning_snapshot.storage.sources import Source, load
 
+GREEDY = "greedy"
+
 
 class Candidates:
     """Each snapshot, the last m for each m, and single models such as the soup.
@@ -32,7 +34,7 @@ class Candidates:
     def __init__(
         self, model: nn.Module, snapshots: list[Source], options: Mapping[str, Any], *, ensembles: bool
     ) -> None:
-        self.model = private.own_children(model).get(private.COMPILED_MODULE, model)
+        self.model = private.uncompiled_module(model)
         self.sources, self.options, self.n_snapshots = list(snapshots), dict(options), len(snapshots)
         n, self.baseline = len(snapshots), f"snapshot {len(snapshots)}"
         self.members = {f"snapshot {index + 1}": [index] for index in range(n)}

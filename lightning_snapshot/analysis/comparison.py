@@ -9,7 +9,7 @@ lazy from matplotlib.axes import Axes
 lazy from matplotlib.figure import Figure
 
 from lightning_snapshot.analysis import plots
-from lightning_snapshot.analysis.candidates import Candidates
+from lightning_snapshot.analysis.candidates import GREEDY, Candidates
 from lightning_snapshot.analysis.table import Table
 from lightning_snapshot.base.arguments import choice
 from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
@@ -60,7 +60,7 @@ class Comparison(Table):
         """
         singles = [row for row in self.rows if len(self._candidates.members[row]) == 1]
         if name is None:
-            name = self.winner if self.winner in singles else self._best_of([row for row in singles if row != "greedy"])
+            name = self.winner if self.winner in singles else self._best_of([row for row in singles if row != GREEDY])
         if choice("name", name, list(self.rows)) not in singles:
             raise ValueError(
                 f"{name!r} is an ensemble, which has no one set of weights. Use `build({name!r}).save(path)`."

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_snapshot.analysis.candidates import GREEDY
 from lightning_snapshot.analysis.comparison import Difference
 from lightning_snapshot.analysis.metrics import PairwiseDisagreement
 from lightning_snapshot.analysis.selection import FOLDS, Selection, bootstrap_means
@@ -14,7 +15,6 @@ from lightning_snapshot.analysis.tasks import Classification, Elements, Regressi
 from lightning_snapshot.analysis.totals import Totals, figures_of
 from lightning_snapshot.ensemble.uncertainty import Task
 
-GREEDY = "greedy"
 _HELD_BYTES = 16 << 20
 
 
@@ -52,7 +52,7 @@ class Scoring:
         if not self._samples:
             is_regression, has_variance = self._task == "regression", batch.values.shape[2] == 2
             self.scorer = Regression(has_variance=has_variance) if is_regression else Classification(self._task)
-            self._figures = list(dict.fromkeys([self.scorer.headline, self.scorer.loss]))
+            self.figures = list(dict.fromkeys([self.scorer.headline, self.scorer.loss]))
             self.selection = Selection(self.scorer.loss_of, self._n, self._generator)
         folds = ((self._samples + torch.randperm(batch.samples, generator=self._generator)) % FOLDS)[batch.sample]
         self._samples += batch.samples
@@ -89,7 +89,7 @@ class Scoring:
 
     def differences(self, rows: Mapping[str, Mapping[str, float]], baseline: str) -> dict[str, dict[str, Difference]]:
         """How each candidate's headline figure and loss differ from the baseline's."""
-        columns = [(name, figure) for name in self._members for figure in self._figures]
+        columns = [(name, figure) for name in self._members for figure in self.figures]
         by_sample, self._by_sample = torch.cat(self._by_sample), []
         means = dict(zip(columns, bootstrap_means(by_sample[:, 1:], by_sample[:, 0], self._generator).T, strict=True))
         result: dict[str, dict[str, Difference]] = {name: {} for name in self._members}
@@ -104,7 +104,7 @@ class Scoring:
         for name, members in self._members.items():
             merged = self._merged(batch, folds, self.selection.by_fold() if name == GREEDY else [members])
             figures = self.totals[name].add(self.scorer, merged, batch, folds)
-            columns += [figures[figure] for figure in self._figures]
+            columns += [figures[figure] for figure in self.figures]
         by_element = torch.stack(columns, 1)
         self._by_sample.append(
             by_element.new_zeros(batch.samples, len(columns)).index_add_(0, batch.sample, by_element)

@@ -9,10 +9,10 @@ from torchmetrics import Metric
 lazy from matplotlib.figure import Figure
 
 from lightning_snapshot.analysis import plots
-from lightning_snapshot.analysis.candidates import Candidates
+from lightning_snapshot.analysis.candidates import GREEDY, Candidates
 from lightning_snapshot.analysis.collect import Pass
 from lightning_snapshot.analysis.comparison import Comparison
-from lightning_snapshot.analysis.scoring import GREEDY, Scoring
+from lightning_snapshot.analysis.scoring import Scoring
 from lightning_snapshot.base.arguments import choice
 from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
 
@@ -56,8 +56,7 @@ class TaskComparison(Comparison):
         return self._scoring.disagreement.compute() if self._candidates.n_snapshots > 1 else torch.zeros(1, 1)
 
     def plot(self) -> Figure:
-        scorer, has_classes = self._scoring.scorer, self._task != "regression"
-        figures = list(dict.fromkeys([scorer.headline, scorer.loss]))
+        figures, has_classes = self._scoring.figures, self._task != "regression"
         figure, panels = plots.panels(len(figures) + has_classes * (1 + (self._candidates.n_snapshots > 1)))
         for name in figures:
             self._draw_sizes(panels.pop(0), name)
@@ -86,9 +85,7 @@ class TaskComparison(Comparison):
 
     def _notes(self) -> list[str]:
         scorer = self._scoring.scorer
-        expected = ", ".join(
-            f"{name} {_formatted(name, self.expected[name])}" for name in dict.fromkeys([scorer.headline, scorer.loss])
-        )
+        expected = ", ".join(f"{name} {_formatted(name, self.expected[name])}" for name in self._scoring.figures)
         reason = "has the lowest" if self.winner != self.baseline else "stands: nothing has a clearly lower"
         notes = [
             f"* {self.winner} {reason} {scorer.loss}. Picking the lowest gives {expected} on samples not used to pick.",

@@ -86,6 +86,12 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def uncompiled_module(module: nn.Module) -> nn.Module:
+    """The module inside the wrapper that `torch.compile(module)` returns. Any other module is itself."""
+    inner: nn.Module = own_children(module).get(COMPILED_MODULE, module)
+    return inner
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Whether a buffer is part of the state dict."""
     return buffer not in module._non_persistent_buffers_set

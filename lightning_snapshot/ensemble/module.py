@@ -47,7 +47,7 @@ class _EnsembleModule(ModelHooks):
         super().__init__()
         if not isinstance(model, nn.Module):
             raise arguments.invalid("model", model, "an instance of a LightningModule or nn.Module")
-        model = private.own_children(model).get(private.COMPILED_MODULE, model)
+        model = private.uncompiled_module(model)
         if devices is not None and (
             isinstance(devices, str) or not isinstance(devices, Sequence) or not devices or offload
         ):

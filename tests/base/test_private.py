@@ -101,6 +101,8 @@ def test_the_dicts_of_a_modules_hooks_and_the_name_of_the_one_that_runs():
     filled = {name for name in private.MODULE_ATTRIBUTES if isinstance(vars(module)[name], dict) and vars(module)[name]}
     assert filled == {*private.FORWARD_HOOKS, *private.HOOK_OPTIONS}
     assert getattr(torch.compile(module, backend="eager"), private.COMPILED_MODULE) is module
+    assert private.uncompiled_module(torch.compile(module, backend="eager")) is module
+    assert private.uncompiled_module(module) is module
     note = On(validation_start=lambda _, model: names.append(vars(model)[private.CURRENT_HOOK]))
     trainer(note).validate(model := Net(), loader(1), verbose=False)
     assert (names, vars(model)[private.METRIC_NAMES]) == (["on_validation_start"], None)
