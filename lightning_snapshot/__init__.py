@@ -8,6 +8,7 @@ from lightning_snapshot.analysis.soup import recalibrate_batchnorm, soup
 from lightning_snapshot.analysis.sweep import Sweep, sweep_ema
 from lightning_snapshot.analysis.temperature import fit_temperature
 from lightning_snapshot.cycles.callback import SnapshotEnsembleCallback
+from lightning_snapshot.distillation.callback import DistillationCallback
 from lightning_snapshot.ema.callback import EMACallback
 from lightning_snapshot.ema.decay import HalfLife, InversePower, PowerFunction, Uniform
 from lightning_snapshot.ema.standalone import EMA
@@ -21,6 +22,7 @@ from lightning_snapshot.storage.snapshot import Snapshot
 __all__ = [
     "EMA",
     "Comparison",
+    "DistillationCallback",
     "EMACallback",
     "HalfLife",
     "InversePower",

@@ -4,8 +4,15 @@ import pytest
 
 from tests.support import ROOT
 
-LAYERS = ["base", "storage", "training", "ema", "posthoc", "cycles", "ensemble", "analysis", "cli"]
-PURE = ["ema/decay.py", "posthoc/profiles.py", "ema/kernels.py", "cycles/schedule.py", "ensemble/averaging.py"]
+LAYERS = ["base", "storage", "training", "ema", "posthoc", "cycles", "ensemble", "distillation", "analysis", "cli"]
+PURE = [
+    "ema/decay.py",
+    "posthoc/profiles.py",
+    "ema/kernels.py",
+    "cycles/schedule.py",
+    "ensemble/averaging.py",
+    "distillation/divergence.py",
+]
 
 
 def imports_of(file):

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_snapshot.analysis.feed import Feed
-from lightning_snapshot.base.names import renamed_like
+from lightning_snapshot.base.names import LABEL_KEYS, renamed_like
 from lightning_snapshot.ensemble.inputs import Inputs
 
 type Unpack = Callable[[Any], tuple[Any, Any]]
-_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 def unpack_batch(batch: Any) -> tuple[Any, Any]:
@@ -23,7 +22,7 @@ def unpack_batch(batch: Any) -> tuple[Any, Any]:
         return batch, None
     if isinstance(batch, tuple | list) and len(batch) in (1, 2):
         return batch[0], batch[1] if len(batch) == 2 else None
-    if isinstance(batch, Mapping) and len(keys := [key for key in _LABEL_KEYS if key in batch]) == 1:
+    if isinstance(batch, Mapping) and len(keys := [key for key in LABEL_KEYS if key in batch]) == 1:
         inputs = {key: value for key, value in batch.items() if key != keys[0]}
         return next(iter(inputs.values())) if len(inputs) == 1 else inputs, batch[keys[0]]
     raise ValueError(

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from lightning_snapshot.base.names import NO_LABEL
 from lightning_snapshot.ensemble.generation import can_generate
 from lightning_snapshot.ensemble.inputs import Inputs
-
-_PADDING = -100
 
 
 class Language:
@@ -38,7 +37,7 @@ class Language:
         tokens = inputs.kwargs.get("input_ids", next(iter(inputs.args), None))
         if not isinstance(tokens, Tensor) or tokens.shape != labels.shape:
             return inputs, labels
-        are_the_inputs = _agree(labels, tokens) and bool((labels != _PADDING).any())
+        are_the_inputs = _agree(labels, tokens) and bool((labels != NO_LABEL).any())
         if generator is None:
             if are_the_inputs and not (self._is_unpacked or tokens.is_floating_point()):
                 raise ValueError(
@@ -52,4 +51,4 @@ class Language:
 
 
 def _agree(labels: Tensor, tokens: Tensor) -> bool:
-    return bool(((labels == tokens.to(labels.device)) | (labels == _PADDING)).all())
+    return bool(((labels == tokens.to(labels.device)) | (labels == NO_LABEL)).all())

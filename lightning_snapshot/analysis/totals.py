@@ -8,9 +8,9 @@ from torchmetrics import Metric
 
 from lightning_snapshot.analysis.selection import FOLDS
 from lightning_snapshot.analysis.tasks import CALIBRATION_BINS, Elements, Scorer, finished
+from lightning_snapshot.base.names import NO_LABEL
 
 _EDGES = torch.linspace(0, 1, CALIBRATION_BINS + 1)
-_MISSING = -100
 
 
 class Totals:
@@ -18,7 +18,7 @@ class Totals:
 
     Args:
         metrics: The user's. They are copied.
-        by_row: Whether those get a row of labels for each sample, with `_MISSING` for a label that is missing.
+        by_row: Whether those get a row of labels for each sample, with `NO_LABEL` for a label that is missing.
 
     Attributes:
         sums: For each fold, the sum of each figure, and under ``None`` the number of elements.
@@ -47,7 +47,7 @@ class Totals:
                 used = batch.used.flatten(1) if batch.used.ndim > 1 else batch.used[None]
                 pair = (
                     pair[0].new_zeros(used.shape).masked_scatter(used, pair[0]),
-                    torch.full(used.shape, _MISSING).masked_scatter(used, pair[1]),
+                    torch.full(used.shape, NO_LABEL).masked_scatter(used, pair[1]),
                 )
             for metric in self._metrics.values():
                 metric.update(*pair)

@@ -2,7 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
+from torch import nn
+
 STATISTICS = ("running_mean", "running_var")  # What normalization layers call theirs.
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")  # What batches call theirs.
+NO_LABEL = -100  # The label that torch's and Hugging Face's losses ignore.
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
 
@@ -18,6 +22,14 @@ def clean(name: str) -> str:
 def cleaned[T](state: Mapping[str, T]) -> dict[str, T]:
     """`state` under clean names."""
     return {clean(name): value for name, value in state.items()}
+
+
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    """Each submodule under its clean names. For one that has been wrapped, it is the outermost wrapper."""
+    named: dict[str, nn.Module] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        named.setdefault(clean(name), module)
+    return named
 
 
 def renamed_like[T](state: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:

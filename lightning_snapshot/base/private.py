@@ -111,6 +111,12 @@ def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     return [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
+def ignore_index(node: Any) -> int | None:
+    """The label that a cross-entropy ignores, if this node of autograd's graph is one."""
+    index: int | None = getattr(node, "_saved_ignore_index", None)
+    return index - 2**64 if index is not None and index >= 2**63 else index  # It comes unsigned.
+
+
 def is_flattened(parameter: Tensor) -> bool:
     """Whether FSDP1 has made a parameter part of a flat one."""
     return hasattr(parameter, "_fsdp_flattened")

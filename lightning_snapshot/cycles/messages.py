@@ -1,10 +1,11 @@
 """What the user is told about the cycles."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch.optim import Optimizer
 
 from lightning_snapshot.base.names import is_a, listed
 from lightning_snapshot.cycles.schedule import Cycles
@@ -13,15 +14,18 @@ from lightning_snapshot.training.callback import callbacks_of
 _DEFAULT_MAX_EPOCHS = 1000
 
 
-def announce(trainer: Trainer, cycles: Cycles, total: int | None, lrs: tuple[float, float], folder: str) -> None:
-    """Print the plan, and warn of what could cut it short."""
+def announce(
+    trainer: Trainer, cycles: Cycles, total: int | None, lrs: tuple[float, float] | None, rewind: float, folder: str
+) -> None:
+    """Print the plan, and warn of what could cut it short. `lrs` is the peak and the floor, if the rate is driven."""
     if total is None:
         when = f"every {cycles.span / cycles.count:g} steps from step {cycles.end(1)} on"
     else:
         count = cycles.finished(total)
         when = f"after steps {listed(map(cycles.end, range(1, count + 1)), 10)} ({count} cycles in {total} steps)"
-    rank_zero_info(f"Snapshots {when}, with the LR falling from {lrs[0]:g} to {lrs[1]:g} in each cycle, into {folder}")
-    if any(is_a(callback, "EarlyStopping") for callback in callbacks_of(trainer)):
+    rate = f"the LR falling from {lrs[0]:g} to {lrs[1]:g} in each cycle" if lrs else "the module's own LR"
+    rank_zero_info(f"Snapshots {when}, with {rate}{f' and a rewind of {rewind:g}' * bool(rewind)}, into {folder}")
+    if (lrs or rewind) and any(is_a(callback, "EarlyStopping") for callback in callbacks_of(trainer)):
         rank_zero_warn(
             "EarlyStopping may end this run when a cycle restarts, because scores then get worse by design. "
             "Remove it, or give it a patience longer than a cycle."
@@ -43,8 +47,9 @@ def announce_ignored(planned_with: Mapping[str, Any], now: Mapping[str, Any]) ->
         )
 
 
-def announce_override(schedulers: list[Any], cycles: Cycles) -> None:
+def announce_override(trainer: Trainer, optimizers: Sequence[Optimizer], cycles: Cycles) -> None:
     """Say that the module's schedulers no longer decide the learning rate."""
+    schedulers = [each.scheduler for each in trainer.lr_scheduler_configs if each.scheduler.optimizer in optimizers]
     if schedulers:
         names = listed(type(scheduler).__name__ for scheduler in schedulers)
         rank_zero_warn(f"SnapshotEnsembleCallback overrides the module's {names} from step {cycles.start} on.")

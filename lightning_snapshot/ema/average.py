@@ -147,6 +147,15 @@ class Average(NotCopied):
         self.shadow.follow(Layout(self.model, self.switch.strategy, shard=self.shadow.shard))
         self.update_teacher()
 
+    @contextmanager
+    def restarting(self) -> Iterator[None]:
+        """A block in which the raw weights jump. An average that had started begins again from the new ones."""
+        had_started = self.shadow.is_following
+        self.shadow.forget()
+        yield
+        if had_started:
+            self.start()
+
     def before_step(self) -> None:
         """Prepare for a step of the optimizer."""
         if self.switch.holds is not RAW:

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_snapshot.base import arguments, private
+from lightning_snapshot.base import arguments
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.ema import state
 from lightning_snapshot.ema.average import Average, end_training
@@ -21,7 +21,7 @@ from lightning_snapshot.ema.run import Run
 from lightning_snapshot.ema.saving import save_checkpoint
 from lightning_snapshot.ema.switch import Switch
 from lightning_snapshot.storage.formats import AVERAGE_KEY
-from lightning_snapshot.training.callback import LeadingCallback, callbacks_of
+from lightning_snapshot.training.callback import LeadingCallback, callbacks_of, log_when_due
 from lightning_snapshot.training.intercept import intercept, is_intercepted
 
 
@@ -107,7 +107,7 @@ class EMACallback(Averaging, LeadingCallback):
         self._end_run(trainer)
         if self is callbacks[0]:
             both = [callback._average for callback in callbacks if callback.validate_both]
-            self._runs[trainer] = Run(trainer, partial(_averages_in, trainer), both)
+            self._runs[trainer] = Run(trainer, partial(averages_in_trainer, trainer), both)
         if not is_intercepted(trainer, "save_checkpoint"):  # This one stays, for saves after the run.
             intercept(trainer, "save_checkpoint", partial(_save, trainer))
 
@@ -132,9 +132,9 @@ class EMACallback(Averaging, LeadingCallback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         assert self._follower
         self._follower.steps.end_step()
-        if self._average.shadow.values and trainer.loggers and (step := private.due_logger_step(trainer)) is not None:
-            for logger in trainer.loggers:
-                logger.log_metrics({f"ema_decay/{self.name}" if self.name else "ema_decay": self.current_decay}, step)
+        if self._average.shadow.values:
+            # With no slash, since MLflow keeps each name as a file, and cannot have both "a" and "a/b".
+            log_when_due(trainer, f"ema_decay_{self.name}" if self.name else "ema_decay", lambda: self.current_decay)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_training(trainer)
@@ -203,7 +203,7 @@ class EMACallback(Averaging, LeadingCallback):
     def _with_model(self) -> Average:
         """`_current`, which after training in worker processes has yet to find the model that was sent to them."""
         for trainer in self._launching_trainers() if self._current().model is None else ():
-            for average in _averages_in(trainer) if self._average.model is None else ():
+            for average in averages_in_trainer(trainer) if self._average.model is None else ():
                 average.adopt(trainer.lightning_module)
         return self._average
 
@@ -243,12 +243,13 @@ def _callbacks_in(trainer: Trainer) -> list[EMACallback]:
     return sorted(callbacks, key=lambda callback: callback.use != "ema")
 
 
-def _averages_in(trainer: Trainer) -> list[Average]:
+def averages_in_trainer(trainer: Trainer) -> list[Average]:
+    """The averages of the Trainer's EMACallbacks, the scored one first."""
     return [callback._current() for callback in _callbacks_in(trainer)]
 
 
 def _save(trainer: Trainer, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    save_checkpoint(trainer, _averages_in(trainer), partial(save, *args, **kwargs))
+    save_checkpoint(trainer, averages_in_trainer(trainer), partial(save, *args, **kwargs))
 
 
 def _check_compatible(callbacks: list[EMACallback]) -> None:

@@ -69,16 +69,16 @@ class Lerp:
     """Moves many shadows toward their live tensors.
 
     Large tensors are updated where they are. Small ones, and those of another dtype or device than their shadow, go
-    through a scratch tensor of at most the chunk size.
+    through a scratch tensor of at most the chunk size. Without `packing`, small shadows stay in their own memory.
     """
 
-    def __init__(self, pairs: Iterable[Pair]) -> None:
+    def __init__(self, pairs: Iterable[Pair], *, packing: bool = True) -> None:
         self._direct: list[tuple[list[Tensor], list[Tensor]]] = []
         self._staged: list[tuple[Calls, Tensor, Tensor]] = []
         for kind in _by_kind(pairs):
             shadow, live = kind[0]
-            small = [pair for pair in kind if is_packed(pair.live)]
-            large = [pair for pair in kind if not is_packed(pair.live)]
+            small = [pair for pair in kind if packing and is_packed(pair.live)]
+            large = [pair for pair in kind if not (packing and is_packed(pair.live))]
             converts = (shadow.dtype, shadow.device) != (live.dtype, live.device)
             size = min(sum(pair.live.numel() for pair in (kind if converts else small)), _chunk_size(live))
             scratch = shadow.new_empty(size)

@@ -81,6 +81,12 @@ class Shadow:
         """Stop following, and go to the host."""
         self._change(values=self.values.on_host(), refreshed=self.refreshed.on_host(), _layout=None, _plan=None)
 
+    def forget(self) -> None:
+        """Stop following, and drop the average. The steps that count toward `start_step` are kept."""
+        steps, start_at, epoch = self.counters.steps, self.counters.start_at, self.counters.trainer_epoch
+        self._change(_layout=None)
+        self.load(Counters(steps, start_at, trainer_epoch=epoch), WeightSet())
+
     def admit_new_weights(self) -> None:
         """Start the shadows of newly unfrozen or materialized weights. Call it before a step changes them."""
         plan = self._plan

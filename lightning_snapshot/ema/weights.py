@@ -47,6 +47,10 @@ class Stored(NamedTuple):
             return self.values
         return weight.part.cut(self.whole())
 
+    def own_part(self, weight: Weight) -> Tensor:
+        """`for_part` on the host, in memory that holds nothing else."""
+        return compact(self.for_part(weight).cpu())
+
     def pair(self, weight: Weight, live: Tensor | None = None) -> Pair:
         """The elements that this rank has both here and in `weight`, or in `live` as its values."""
         live = weight.part.live if live is None else live

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.arguments import invalid
 from lightning_snapshot.base.copier import NotCopied
-from lightning_snapshot.base.names import clean, listed
+from lightning_snapshot.base.names import clean, listed, modules_by_name
 from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.base.tensors import is_fractional, is_plain, is_recording_python, is_tracing
 from lightning_snapshot.ensemble.banks import Bank, Conversion, read_members, staying_on
@@ -39,9 +39,7 @@ _EXTRA = "extra"  # The key of the members' extra state in the state dict.
 
 def find_targets(model: nn.Module, target: Target | Iterable[Target] | None) -> dict[str, nn.Module]:
     """The submodules that `target` names, by their names."""
-    named: dict[str, nn.Module] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        named.setdefault(clean(name), module)
+    named = modules_by_name(model)
     names = {id(module): clean(name) for name, module in modules_but_metrics(model).items()}
     wanted = [target] if target is None or isinstance(target, str | nn.Module) else list(target)
     found = [named.get(clean(item or "")) if not isinstance(item, nn.Module) else item for item in wanted]
@@ -116,6 +114,24 @@ class Ensemble(nn.Module, NotCopied):
         """The members' outputs from the whole model."""
         action = partial(self.calls.stacked, self._entry, Inputs(args, kwargs))
         return self._runner.direct(lambda _: action(), with_a_front=False)
+
+    def target_output(self, name: str, inputs: Inputs) -> Any:
+        """The averaged output of the target of this name, with any loss dropped."""
+        action = partial(self.calls.without_losses().averaged, id(self.targets[name]), inputs)
+        return self._runner.direct(lambda _: action(), with_a_front=False)
+
+    def apart_from_the_model(self) -> AbstractContextManager[None]:
+        """A block in which nothing that is done to the model reaches the members, so that it can be trained."""
+        return self._runner.apart_from_the_model()
+
+    def refuse_to_train(self, student: nn.Module) -> None:
+        """Raise if training `student` would change the ensemble."""
+        own = {id(layer) for member in self._team.members for layer in member.layers.values()}
+        if self._runner.is_applied or not own.isdisjoint(map(id, student.modules())):
+            raise ValueError(
+                "The student is part of the ensemble, which would change as it trains. Outside `applied()`, train the "
+                "model itself, after `model.load_state_dict(ensemble.members[-1].state_dict())`."
+            )
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The result of the model's `generate`, or that of its one part that has one."""

@@ -1,5 +1,6 @@
 """Merging the members' outputs, whatever their structure, by the user's rules."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
@@ -68,7 +69,7 @@ class Merger:
         if loss_fn is not None and not callable(loss_fn):
             raise invalid("loss_fn", loss_fn, "a function of the averaged output and the inputs")
         self.average, self.shares, self.class_dim, self.loss_fn = average, shares, class_dim, loss_fn
-        self.temperature = 1.0
+        self.temperature, self._drops_losses = 1.0, False
 
     def __call__(self, run: Callable[[int], Any], inputs: Inputs, carry: Carry | None) -> Any:
         """The ensemble's output. `run` gives a member's, and `inputs` are for `loss_fn`."""
@@ -78,9 +79,11 @@ class Merger:
         if is_plain and self.temperature == 1 and self.average != "gaussian":
             total, plan, loss = self._tensor_sum(self.average, (), output), None, None
         else:
-            rules = self._rules_for(output)
-            loss = None if callable(self.average) else self._loss_to_recompute(output, rules)
-            plan = _Plan(rules if loss is None else {**rules, loss: None}, _carried(output, carry))
+            rules = self.rules_for(output)
+            losses = [] if callable(self.average) else self._losses(output, rules)
+            loss = None if self._drops_losses else self._loss_to_recompute(losses)
+            dropped = losses if self._drops_losses or loss is not None else []
+            plan = _Plan(rules | dict.fromkeys(dropped), _carried(output, carry))
             total = self._sum(output, (), "mean", plan)
         for member, share in enumerate(self.shares):
             total.add(run(member) if member else output, share)
@@ -92,11 +95,17 @@ class Merger:
             merged = replaced(merged, loss, self.loss_fn(merged, *inputs.args, **inputs.kwargs))
         return merged
 
+    def without_losses(self) -> Merger:
+        """The same rules, but a loss that the members return is dropped."""
+        merger = copy.copy(self)
+        merger._drops_losses = True
+        return merger
+
     def is_even(self) -> bool:
         """Whether all members have the same share."""
         return min(self.shares) == max(self.shares)
 
-    def _rules_for(self, output: Any) -> dict[Path, Rule]:
+    def rules_for(self, output: Any) -> dict[Path, Rule]:
         """The rule for each part of `output` that has one. What lies inside a part inherits it."""
         paths = paths_in(output)
         if not isinstance(self.average, Mapping):
@@ -113,15 +122,18 @@ class Merger:
             rules |= dict.fromkeys(named, rule)
         return rules
 
-    def _loss_to_recompute(self, output: Any, rules: Mapping[Path, Rule]) -> Path | None:
+    def _losses(self, output: Any, rules: Mapping[Path, Rule]) -> list[Path]:
+        """The losses in `output` for which the user has given no rule."""
         tensors = {path: tensor for path, tensor in tensors_in(output).items() if path and is_fractional(tensor)}
         has_others = any(tensor.ndim for tensor in tensors.values())
-        losses = [
+        return [
             path
             for path, tensor in tensors.items()
             if is_named(path, "loss") or (has_others and tensor.ndim == 0 and isinstance(path[-1], int))
             if not (isinstance(self.average, Mapping) and any(path[:n] in rules for n in range(1, len(path) + 1)))
         ]
+
+    def _loss_to_recompute(self, losses: list[Path]) -> Path | None:
         is_the_members = len(self.shares) == 1 and self.temperature == 1
         if is_the_members and not self.loss_fn:
             return None

@@ -42,6 +42,7 @@ class Runner(NotCopied):
         self._block: ExitStack | None = None
         self._running, self._counting, self._turn = 0, threading.Lock(), threading.RLock()
         self.for_graphs: tuple[Calls, Layers] | None = None
+        self._follows_the_model = True
         self.may_write = bool(layout.assigned_by_forward)
 
     def direct[T](self, action: Callable[[Layers], T], *, with_a_front: bool) -> T:
@@ -78,10 +79,20 @@ class Runner(NotCopied):
         team = self._team
         if not team.is_supervised or team.damage:
             team.keep_changes()
-        if self._settings.have_changed() and applier_of(self._model) is None:
+        if self._follows_the_model and self._settings.have_changed() and applier_of(self._model) is None:
             self._skeleton.check()
             if self._settings.pass_on(team.members, team.written):
                 self._spare = self.for_graphs = None
+
+    @contextmanager
+    def apart_from_the_model(self) -> Iterator[None]:
+        """A block in which the members keep the settings that the model has now."""
+        self.catch_up()
+        before, self._follows_the_model = self._follows_the_model, False
+        try:
+            yield
+        finally:
+            self._follows_the_model = before
 
     @property
     def is_applied(self) -> bool:

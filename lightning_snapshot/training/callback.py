@@ -1,13 +1,13 @@
 """The base of the package's callbacks."""
 
 import gc
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 import pytorch_lightning
 
+from lightning_snapshot.base import private
 from lightning_snapshot.base.names import is_a
 from lightning_snapshot.training.handback import Handback
 from lightning_snapshot.training.strategies import check_strategy
@@ -31,7 +31,14 @@ def for_given_weights(configured: Any) -> list[Any]:
     return [each for each in callbacks if not is_a(each, "LeadingCallback", "WeightAveraging", "Checkpoint")]
 
 
-class LeadingCallback(_Callback, ABC):
+def log_when_due(trainer: pl.Trainer, name: str, value: Callable[[], float]) -> None:
+    """Give the loggers a value for this batch, if it is one that they log."""
+    if trainer.loggers and (step := private.due_logger_step(trainer)) is not None:
+        for logger in trainer.loggers:
+            logger.log_metrics({name: value()}, step)
+
+
+class LeadingCallback(_Callback):
     """A callback that runs before the user's own, so that what they see never depends on the order given."""
 
     def __init__(self) -> None:
@@ -56,7 +63,6 @@ class LeadingCallback(_Callback, ABC):
             callbacks_of(trainer), key=lambda other: other._place if isinstance(other, LeadingCallback) else 3
         )
 
-    @abstractmethod
     def _succeed(self, predecessor: Any) -> None:
         """Go on from where a callback of the same kind stopped, unless this one has a past of its own."""
 

@@ -5,14 +5,18 @@ from functools import wraps
 from types import MethodType
 from typing import Any
 
+from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.undo import Undo
 
 
-class _Interception:
+class _Interception(NotCopied):
     def __init__(self, target: object, name: str, around: Callable[..., Any]) -> None:
         self.target, self.name, self.original = target, name, getattr(target, name)
         self.around: Callable[..., Any] | None = around
         self.replaced = vars(target).get(name)
+        is_a_method = getattr(self.original, "__self__", None) is target
+        plain = getattr(type(target), name) or type(target).__call__  # `module.compile()` sets one that no class has.
+        self.unbound = self.original.__func__ if is_a_method else plain
 
     def undo(self) -> None:
         """Take the wrapper off. If another has been put around it, it does nothing until that one goes too."""
@@ -38,7 +42,9 @@ def intercept(target: object, name: str, around: Callable[..., Any]) -> Undo:
     interception = _Interception(target, name, around)
 
     @wraps(getattr(type(target), name))
-    def method(_: object, *args: Any, **kwargs: Any) -> Any:
+    def method(owner: object, /, *args: Any, **kwargs: Any) -> Any:
+        if owner is not interception.target:  # A copy of the target gets the plain method.
+            return interception.unbound(owner, *args, **kwargs)
         around, original = interception.around, interception.original
         return around(original, *args, **kwargs) if around else original(*args, **kwargs)
 

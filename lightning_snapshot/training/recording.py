@@ -2,8 +2,8 @@
 
 import copy
 import posixpath
-from abc import abstractmethod
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, Self
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -17,7 +17,7 @@ from lightning_snapshot.storage.series import Series
 from lightning_snapshot.training.callback import LeadingCallback
 
 
-class RecordingCallback(LeadingCallback):
+class RecordingCallback(LeadingCallback, ABC):
     """Looks after a run's folder and files through resumes, failures and worker processes.
 
     Attributes:
@@ -92,9 +92,12 @@ class RecordingCallback(LeadingCallback):
         check_format(state, f"The {type(self).__name__}'s state")
         self._series, self._progress = Series.from_state(state["series"]), state["progress"]
 
-    def _succeed(self, predecessor: RecordingCallback) -> None:
+    def _succeed(self, predecessor: Self) -> None:
         if self._current() is None:
-            self._series, self._progress = predecessor._current(), predecessor._progress
+            self._take_run(predecessor)
+
+    def _take_run(self, predecessor: Self) -> None:
+        self._series, self._progress = predecessor._current(), predecessor._progress
 
     def _forget_run(self) -> None:
         self._series, self._progress = None, {}

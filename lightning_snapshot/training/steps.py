@@ -60,6 +60,24 @@ class StepWrapper:
             self._is_stepping = False
 
 
+def step_after(action: Callable[[], None], step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call an optimizer's `step`, with `action` run after the backward pass and before the weights change."""
+
+    def then_action(closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        action()
+        return loss
+
+    # Under automatic optimization, forward and backward run inside `step`.
+    if kwargs.get("closure"):
+        kwargs["closure"] = partial(then_action, kwargs["closure"])
+    elif args and callable(args[0]):
+        args = (partial(then_action, args[0]), *args[1:])
+    else:
+        action()
+    return step(*args, **kwargs)
+
+
 class AppliedSteps:
     """Reports each step that changed the weights.
 
@@ -113,21 +131,12 @@ class AppliedSteps:
             self.end_step()
         has_gradients = False
 
-        def prepare(closure: Callable[[], Any] | None) -> Any:
+        def prepare() -> None:
             nonlocal has_gradients
-            loss = closure() if closure else None
             has_gradients = _has_gradients(optimizer)
             self._before()
-            return loss
 
-        # Under automatic optimization, forward and backward run inside `step`.
-        if kwargs.get("closure"):
-            kwargs["closure"] = partial(prepare, kwargs["closure"])
-        elif args and callable(args[0]):
-            args = (partial(prepare, args[0]), *args[1:])
-        else:
-            prepare(None)
-        result = step(*args, **kwargs)
+        result = step_after(prepare, step, *args, **kwargs)
         # The gradient scaler calls a fused optimizer even on overflow, and leaves the skipping to it.
         if has_gradients and not getattr(optimizer, "found_inf", False) and optimizer in self._followed():
             self._applied()

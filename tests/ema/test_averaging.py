@@ -221,7 +221,7 @@ def test_the_decay_is_logged():
     ema = EMACallback(0.25, name="slow")
     trainer(ema, max_epochs=1, logger=CSVLogger("logs"), log_every_n_steps=1).fit(Net())
     with open("logs/lightning_logs/version_0/metrics.csv") as file:
-        logged = [float(row["ema_decay/slow"]) for row in csv.DictReader(file)]
+        logged = [float(row["ema_decay_slow"]) for row in csv.DictReader(file)]
     assert logged == pytest.approx([2 / 11, 0.25, 0.25, 0.25])
     assert ema.current_decay == 0.25
 

@@ -1,4 +1,4 @@
-"""Real processes, on gloo over loopback. The checks themselves are in `ranks.py` and `average_ranks.py`."""
+"""Real processes, on gloo over loopback. The checks themselves are in the files named `*ranks.py`."""
 
 import os
 import signal
@@ -24,6 +24,7 @@ from tests.support import (
     trainer,
     warm,
 )
+from tests.training.setups import SETUPS
 
 
 def launch(*calls, torchrun=None, fails=False, checks="ranks"):
@@ -93,6 +94,16 @@ def test_a_teacher_under_ddp_and_the_average_under_fabric():
 
 def test_each_way_to_use_an_average_in_worker_processes():
     launch("spawned", "a_spawned_fit_inside_a_block", checks="average_ranks")
+
+
+def test_rewinding_and_distilling_do_as_one_process_does_and_resume_on_another_number():
+    setups, unused = ":".join(SETUPS), "ddp_does_not_wait_for_a_weight_that_only_the_ignored_loss_uses"
+    launch(f"rewinding_and_distilling:{setups}", unused, torchrun=2, checks="recipe_ranks")
+    launch(f"resumed:{setups}", torchrun=3, checks="recipe_ranks")
+
+
+def test_rewinding_and_distilling_in_worker_processes():
+    launch("spawned", checks="recipe_ranks")
 
 
 def test_an_exception_on_one_rank_ends_the_job():
