@@ -9,6 +9,7 @@ demo: .venv/ready
 
 test: .venv/ready
 	.venv/bin/pytest -n 2 --dist worksteal $(ARGS)
+	.venv/bin/pytest -n 2 --dist worksteal tests/devices --device simulated
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -34,7 +35,7 @@ test-libraries: .venv-libraries/ready
 
 gpu: .venv-bench/ready
 	.venv-bench/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
-	.venv-bench/bin/pytest -m gpu
+	.venv-bench/bin/pytest tests/devices --device cuda
 	.venv-bench/bin/python -m benchmarks --device cuda $(ARGS)
 
 .venv/ready: PACKAGES = -e '.[dev]'

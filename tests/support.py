@@ -8,6 +8,7 @@ import lightning as L
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_snapshot import EMACallback
@@ -57,7 +58,7 @@ class NetCode:
 
     def __init__(self, make=layers, lr=0.1):
         super().__init__()
-        with torch.random.fork_rng():
+        with torch.random.fork_rng([]):
             torch.manual_seed(0)
             self.net = make()
         self.lr, self.scored = lr, []
@@ -243,6 +244,16 @@ def loaded(model, state):
 
 def score(model):
     return trainer().validate(model, loader(2), verbose=False)[0]["loss"]
+
+
+def peak_bytes(action):
+    """The most that `action` has allocated at one time."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        action()
+    events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return int(
+        max(torch.tensor([0] + [event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).cumsum(0))
+    )
 
 
 class Merging(nn.Linear):

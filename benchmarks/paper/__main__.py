@@ -48,7 +48,7 @@ def compare_trials(experiments):
         for arm in ("rewound snapshots", "distilled"):
             lr = experiment.tuned_rate(arm)
             for trial in (arm, *(each for each in TRIALS if each.startswith(arm))):
-                result = experiment.trained(trial, lr, 1)
+                result = experiment.trained(trial, lr, 0)
                 cells.setdefault(trial, []).append(f"{100 * result['error']:.2f}, {result['nll']:.3f}")
     table("Held-out error in % and NLL", "Variant", *experiments)
     for trial, results in cells.items():

@@ -1,5 +1,6 @@
 """The ways to spend a task's steps. Each arm returns the model or ensemble to score."""
 
+import copy
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -86,11 +87,25 @@ def snapshots(run, **options):
     return run.cycles(run.task.steps, *averages, **options)[1]
 
 
-def distilled(run, n_cycles=4, rewind=0.5, **options):
+def distilled(run, n_cycles=4, rewind=0.5, rate=1.0, **options):
     """The last cycle's steps go to distilling the earlier ones' ensemble into its newest member."""
     last = run.task.steps // (n_cycles + 1)
     model, ensemble = run.cycles(run.task.steps - last, n_cycles=n_cycles, rewind=rewind)
+    model.lr *= rate
     return run.fit(last, DistillationCallback(ensemble, **options), model=model, schedule=cosine)
+
+
+def taught_by_the_earlier(run):
+    """Five rewound cycles. In each after the first, half of the loss is the divergence from the earlier snapshots."""
+    model, states = Model(run.task, run.lr), []
+    first = copy.deepcopy(dict(model.named_parameters()))
+    for _ in range(5):
+        teachers = [DistillationCallback(ensemble_of(model, states), weight=0.5)] if states else []
+        for name, parameter in model.named_parameters():
+            parameter.data.lerp_(first[name].data, 0.5)
+        run.fit(run.task.steps // 5, *teachers, model=model, schedule=cosine)
+        states.append(copy.deepcopy(model.state_dict()))
+    return ensemble_of(model, states)
 
 
 ARMS = {
@@ -103,4 +118,15 @@ ARMS = {
     "distilled": distilled,
 }
 SINGLE_MODELS = ("one cosine", "step decay")
-TRIALS = {}
+TRIALS = {
+    "rewound snapshots, by 0.25": partial(snapshots, rewind=0.25),
+    "rewound snapshots, by 0.75": partial(snapshots, rewind=0.75),
+    "rewound snapshots, 3 cycles": partial(snapshots, rewind=0.5, n_cycles=3),
+    "rewound snapshots, 3 cycles by 0.25": partial(snapshots, rewind=0.25, n_cycles=3),
+    "rewound snapshots, of the EMA": partial(snapshots, rewind=0.5, source="ema"),
+    "rewound snapshots, each taught by the earlier": taught_by_the_earlier,
+    "distilled, at a third of the rate": partial(distilled, rate=1 / 3),
+    "distilled, weight 0.5": partial(distilled, weight=0.5),
+    "distilled, temperature 3": partial(distilled, temperature=3),
+    "distilled, weight 0.5 from 2 cycles": partial(distilled, weight=0.5, n_cycles=2),
+}

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 lazy from matplotlib.figure import Figure
@@ -14,6 +13,7 @@ from lightning_snapshot.analysis.candidates import Candidates
 from lightning_snapshot.analysis.comparison import Comparison, Difference
 from lightning_snapshot.base.arguments import invalid
 from lightning_snapshot.base.names import listed
+from lightning_snapshot.base.randomness import forked_randomness
 from lightning_snapshot.ensemble.member import template_of
 from lightning_snapshot.ensemble.places import modules_but_metrics
 from lightning_snapshot.ensemble.skeleton import Skeleton
@@ -23,7 +23,7 @@ from lightning_snapshot.training.intercept import intercept
 
 def validated(trainer: Any, module: nn.Module, dataloaders: Any, datamodule: Any) -> dict[str, float]:
     """What a validation logs. Each sees the same random numbers, so that a noisy loss can still be compared."""
-    with isolate_rng():
+    with forked_randomness(trainer.strategy.root_device):
         results = trainer.validate(module, dataloaders, verbose=False, datamodule=datamodule)
     return {name: value for result in results for name, value in result.items()}
 

@@ -58,6 +58,9 @@ CONVERT = "_apply"
 # The module inside the wrapper that `torch.compile(module)` returns.
 COMPILED_MODULE = "_orig_mod"
 
+# The names of a module's tensors that DDP does not send to the other ranks.
+IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+
 # The name of the hook that is running, by which `self.log` chooses its defaults.
 CURRENT_HOOK = "_current_fx_name"
 
@@ -126,6 +129,18 @@ def due_logger_step(trainer: Any) -> int | None:
     """The x value that Lightning gives this batch's metrics, or ``None`` if it logs none for this batch."""
     due = trainer._logger_connector.should_update_logs
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped) if due else None
+
+
+def loaded_step(trainer: Any) -> int | None:
+    """The step of the checkpoint that a Trainer is resuming from, before it has restored its counters."""
+    step: int | None = trainer._checkpoint_connector._loaded_checkpoint.get("global_step")
+    return step
+
+
+def saves_sharded(strategy: Any) -> bool:
+    """Whether each rank writes its own part of a strategy's checkpoints."""
+    options = vars(strategy)
+    return bool(options.get("_save_distributed_checkpoint") or options.get("_state_dict_type") == "sharded")
 
 
 def fabric_strategy(module: nn.Module) -> Any:

@@ -18,8 +18,9 @@ from lightning_snapshot.cycles.schedule import Cycles, plan_cycles
 from lightning_snapshot.ema.callback import EMACallback
 from lightning_snapshot.storage.files import PathLike
 from lightning_snapshot.storage.snapshot import Snapshot
-from lightning_snapshot.training.callback import callbacks_of
+from lightning_snapshot.training.callback import callbacks_of, join_saves
 from lightning_snapshot.training.recording import RecordingCallback
+from lightning_snapshot.training.sharded_saves import read_own_parts
 from lightning_snapshot.training.steps import Clock, chosen_optimizers
 from lightning_snapshot.training.strategies import Layout
 
@@ -109,6 +110,8 @@ class SnapshotEnsembleCallback(RecordingCallback):
         super().setup(trainer, pl_module, stage)
         if sum(isinstance(callback, SnapshotEnsembleCallback) for callback in callbacks_of(trainer)) > 1:
             raise ValueError("The learning rate can have only one owner. Use one SnapshotEnsembleCallback.")
+        if self.rewind:
+            join_saves(trainer)
         if stage == "fit" and self.source == "ema":
             EMACallback.find(trainer)
         if stage == "fit" and self.rewind and any(is_a(each, "PostHocEMACallback") for each in callbacks_of(trainer)):
@@ -166,6 +169,10 @@ class SnapshotEnsembleCallback(RecordingCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stop()
         super().on_exception(trainer, pl_module, exception)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        read_own_parts(trainer, checkpoint, trainer.ckpt_path)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR
 
+from lightning_snapshot.base.randomness import forked_randomness
 from lightning_snapshot.training.steps import Clock
 
 type Peaks = list[list[float]]
@@ -30,7 +30,8 @@ def own_peaks(trainer: Trainer, optimizers: Sequence[Optimizer]) -> Peaks:
         for scheduler in (part for config in configs for part in _parts(config.scheduler)):
             if isinstance(scheduler, CyclicLR):
                 tops[: len(scheduler.max_lrs)] = map(float, scheduler.max_lrs)
-        with isolate_rng(), warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer never steps.
+        # torch warns that the optimizer never steps.
+        with forked_randomness(trainer.strategy.root_device), warnings.catch_warnings(action="ignore"):
             for rates in _rehearsed(trainer, optimizer, [each for each in configs if not each.reduce_on_plateau]):
                 tops = list(map(max, tops, rates, strict=True))
         peaks.append(tops)

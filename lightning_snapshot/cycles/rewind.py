@@ -36,8 +36,8 @@ class StartingWeights:
         self.toggled: set[str] = set(state["toggled"] if state else ())
 
     def state(self) -> dict[str, Any]:
-        """The stored form. Collective if the model is sharded."""
-        return {"values": self.values.whole(), "rewinds": self.rewinds, "toggled": sorted(self.toggled)}
+        """The stored form. Collective if it has to gather."""
+        return {"values": self.values.to_save(), "rewinds": self.rewinds, "toggled": sorted(self.toggled)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StartingWeights, (self.state(),)

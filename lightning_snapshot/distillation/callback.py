@@ -75,6 +75,7 @@ class DistillationCallback(LeadingCallback):
             self._undo.enter_context(self.ensemble.ensemble.apart_from_the_model())
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
         assert self._undo
         ensemble = self.ensemble
         self._step = DistillingStep(pl_module, _targets_in(pl_module, ensemble.ensemble), ensemble.ensemble, self._now)

@@ -53,7 +53,9 @@ class TeacherInputs:
             elif path in theirs and path != prediction and tensor.ndim:
                 self._states[identity(tensor)] = _State(tensor.detach(), as_mean(theirs[path]), edge)
 
-    def of(self, inputs: Inputs, batch: Any, target: str, dtypes: tuple[torch.dtype, torch.dtype]) -> Inputs:
+    def of(
+        self, inputs: Inputs, batch: Any, target: str, dtypes: tuple[torch.dtype, torch.dtype], *, checks_values: bool
+    ) -> Inputs:
         """The ensemble's arguments. `dtypes` are the student's and the ensemble's."""
         others: list[Tensor] = []
 
@@ -66,7 +68,8 @@ class TeacherInputs:
             return tensor.detach().to(dtypes[1]) if tensor.dtype == dtypes[0] else tensor.detach()
 
         result: Inputs = map_tensors(converted, inputs)
-        if depends_on_a_parameter(others, self._predictions) or self._hold_changed_state(inputs, others, batch):
+        is_changed_state = checks_values and self._hold_changed_state(inputs, others, batch)
+        if is_changed_state or depends_on_a_parameter(others, self._predictions):
             raise RuntimeError(
                 f"An argument of {repr(target) if target else 'the module'} was computed by the student's own layers, "
                 "so it would mean nothing to the ensemble. Set the ensemble's `target` to a module that takes the "

@@ -20,6 +20,8 @@ from lightning_snapshot.ensemble.core import Ensemble
 from lightning_snapshot.ensemble.inputs import Inputs
 from lightning_snapshot.training.intercept import intercept
 
+_CHECKED_STEPS = 3  # A check of values waits for the device, so only the first steps make any.
+
 
 class Settings(NamedTuple):
     """The user's arguments."""
@@ -57,7 +59,7 @@ class DistillingStep(NotCopied):
     ) -> None:
         self._student, self._targets, self._ensemble, self._settings = student, targets, ensemble, settings
         self._padding = {name: Padding(target, settings().mask) for name, target in targets.items()}
-        self._inputs, self._is_in_a_call = TeacherInputs(), False
+        self._inputs, self._is_in_a_call, self._steps = TeacherInputs(), False, 0
         self._calls: list[_Call] = []
         self._batch: Any = None
         self.divergence: Tensor | None = None
@@ -76,7 +78,7 @@ class DistillingStep(NotCopied):
                 return output
             return {**output, "loss": self._loss(loss)} if isinstance(output, Mapping) else self._loss(loss)
         finally:
-            self._calls, self._batch = [], None
+            self._calls, self._batch, self._steps = [], None, self._steps + 1
             self._inputs.end_step()
 
     def _call(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -95,11 +97,13 @@ class DistillingStep(NotCopied):
     def _ask_ensemble(self, name: str, inputs: Inputs) -> Any:
         dtype, default = self._ensemble.kind[1], torch.get_default_dtype()
         own_dtype: Any = self._student.dtype
-        inputs = self._inputs.of(inputs, self._batch, name, (own_dtype, dtype))
+        checks_values = self._steps < _CHECKED_STEPS
+        inputs = self._inputs.of(inputs, self._batch, name, (own_dtype, dtype), checks_values=checks_values)
+        merger = self._ensemble.merger.for_teaching(checks_values=checks_values)
         torch.set_default_dtype(dtype if default == own_dtype != dtype else default)  # A "true" precision sets it.
         try:
             with torch.no_grad():
-                return self._ensemble.target_output(name, inputs)
+                return self._ensemble.target_output(name, inputs, merger)
         finally:
             torch.set_default_dtype(default)
 

@@ -41,7 +41,8 @@ def terms_of(student: Any, teacher: Any, merger: Merger, temperature: float) -> 
         ours = {first: ours[own]}  # Another class of model may wrap its prediction in another way.
     gaussians = [path for path, rule in rules.items() if rule == "gaussian" and path not in theirs]
     for root in gaussians:
-        pair = gaussian_pair({path: each for path, each in theirs.items() if path[: len(root)] == root})
+        inside = {path: each for path, each in theirs.items() if path[: len(root)] == root}
+        pair = gaussian_pair(inside, checks_values=False)
         if not ours.keys() >= set(pair):
             raise ValueError(f"The ensemble gives a mean and a variance at {where(root)}, and the student does not.")
         yield from _term(_gaussian, [theirs.pop(path) for path in pair], [ours[path] for path in pair], root)

@@ -171,6 +171,7 @@ class Average(NotCopied):
 
     def repair(self) -> None:
         """Rid the shadow of values that are not finite, wherever the raw weights are rid of them."""
+        self.shadow.settle()  # Whoever can wait for this can wait for the counters too.
         if self.model is not None and self.shadow.values:
             self.shadow.repair(self.switch.index(), self.switch.raw_apart())
 

@@ -1,6 +1,7 @@
 """`EMACallback`: when each thing happens to an average."""
 
 import pickle
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,8 +22,7 @@ from lightning_snapshot.ema.run import Run
 from lightning_snapshot.ema.saving import save_checkpoint
 from lightning_snapshot.ema.switch import Switch
 from lightning_snapshot.storage.formats import AVERAGE_KEY
-from lightning_snapshot.training.callback import LeadingCallback, callbacks_of, log_when_due
-from lightning_snapshot.training.intercept import intercept, is_intercepted
+from lightning_snapshot.training.callback import LeadingCallback, callbacks_of, join_saves, log_when_due
 
 
 class EMACallback(Averaging, LeadingCallback):
@@ -108,14 +108,14 @@ class EMACallback(Averaging, LeadingCallback):
         if self is callbacks[0]:
             both = [callback._average for callback in callbacks if callback.validate_both]
             self._runs[trainer] = Run(trainer, partial(averages_in_trainer, trainer), both)
-        if not is_intercepted(trainer, "save_checkpoint"):  # This one stays, for saves after the run.
-            intercept(trainer, "save_checkpoint", partial(_save, trainer))
+        join_saves(trainer)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if (run := self._runs.get(trainer)) and run.restoration:
             run.restoration.restore(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
         self._average.shadow.selection.check(pl_module)
         if (run := self._runs.get(trainer)) and run.restoration:
             run.restoration.restore_precision()
@@ -133,8 +133,7 @@ class EMACallback(Averaging, LeadingCallback):
         assert self._follower
         self._follower.steps.end_step()
         if self._average.shadow.values:
-            # With no slash, since MLflow keeps each name as a file, and cannot have both "a" and "a/b".
-            log_when_due(trainer, f"ema_decay_{self.name}" if self.name else "ema_decay", lambda: self.current_decay)
+            log_when_due(trainer, self._logged_name, lambda: self.current_decay)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_training(trainer)
@@ -189,6 +188,17 @@ class EMACallback(Averaging, LeadingCallback):
     @property
     def _place(self) -> int:
         return 0 if self.use == "ema" else 1
+
+    @property
+    def _logged_name(self) -> str:
+        """MLflow allows few characters, and keeps each name as a file, so it cannot have both "a" and "a/b"."""
+        return re.sub(r"[^\w.-]+", "_", f"ema_decay_{self.name}") if self.name else "ema_decay"
+
+    def _around_save(self, trainer: Trainer, save: Callable[[], None]) -> None:
+        if self is _callbacks_in(trainer)[0]:
+            save_checkpoint(trainer, averages_in_trainer(trainer), save)
+        else:
+            save()
 
     def _new_average(self) -> Average:
         return Average(self._new_shadow(shard=self.shard), self.use, self.state_key)
@@ -246,10 +256,6 @@ def _callbacks_in(trainer: Trainer) -> list[EMACallback]:
 def averages_in_trainer(trainer: Trainer) -> list[Average]:
     """The averages of the Trainer's EMACallbacks, the scored one first."""
     return [callback._current() for callback in _callbacks_in(trainer)]
-
-
-def _save(trainer: Trainer, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    save_checkpoint(trainer, averages_in_trainer(trainer), partial(save, *args, **kwargs))
 
 
 def _check_compatible(callbacks: list[EMACallback]) -> None:

@@ -29,6 +29,10 @@ class Counters(NamedTuple):
     trainer_epoch: int = 0
     skips_warmup: bool = False
 
+    def with_steps_of(self, other: Counters) -> Counters:
+        """These counters, with all that a step changes taken from `other`."""
+        return other._replace(start_at=self.start_at, epochs=self.epochs, trainer_epoch=self.trainer_epoch)
+
 
 class Pace(NamedTuple):
     """When, and by how much, the shadow moves. The fields are the user's arguments."""

@@ -23,7 +23,12 @@ class Follower:
         self._trainer, self._average, self._pace, self._clock = trainer, average, pace, Clock.of(trainer)
         self._shadow, self._has_begun = average.shadow, False
         self.steps = AppliedSteps(
-            trainer, callback, optimizer_idx, before=average.before_step, applied=self._note_step, ended=self._take_step
+            trainer,
+            callback,
+            optimizer_idx,
+            before=average.before_step,
+            applied=self._shadow.note_step,
+            ended=self._take_step,
         )
         self.steps.wrapper.refresh()
         if trainer.global_step == 0:
@@ -51,9 +56,6 @@ class Follower:
     def _count(self, **changes: int | None) -> None:
         self._shadow.counters = self._shadow.counters._replace(**changes)  # type: ignore[arg-type]
 
-    def _note_step(self) -> None:
-        self._shadow.has_step = True
-
     def _take_step(self) -> None:
         self._average.take_step(self._pace())
         self._start_if_due()
@@ -68,7 +70,9 @@ class Follower:
 
     def _start_if_due(self) -> None:
         if not self._shadow.is_following and (self._shadow.values or self._has_reached_the_start()):
-            self._average.start()
+            self._shadow.settle()
+            if self._shadow.values or self._has_reached_the_start():
+                self._average.start()
 
     def _has_reached_the_start(self) -> bool:
         start = self._pace().start_step

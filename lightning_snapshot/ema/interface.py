@@ -46,17 +46,17 @@ class Averaging(NotCopied, ABC):
     @property
     def num_updates(self) -> int:
         """How many times the shadow has been updated."""
-        return self._current().shadow.counters.updates
+        return self._current().shadow.settle().updates
 
     @property
     def num_averaged_steps(self) -> int:
         """How many steps have been applied since the shadow started."""
-        return self._current().shadow.counters.averaged_steps
+        return self._current().shadow.settle().averaged_steps
 
     @property
     def current_decay(self) -> float:
         """The decay for the next step."""
-        return self._pace().next_decay(self._current().shadow.counters)
+        return self._pace().next_decay(self._current().shadow.settle())
 
     @property
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -90,7 +90,7 @@ class Averaging(NotCopied, ABC):
         if not isinstance(state_dict, Mapping) or not any(isinstance(value, Tensor) for value in state_dict.values()):
             raise arguments.invalid("state_dict", type(state_dict), "a mapping from the model's names to tensors")
         average = self._with_model()
-        before, steps = average.shadow.counters, arguments.optional_count("steps", steps, 0)
+        before, steps = average.shadow.settle(), arguments.optional_count("steps", steps, 0)
         counters = before._replace(
             updates=before.updates + 1,
             averaged_steps=before.averaged_steps if steps is None else steps,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,9 +80,8 @@ class Lerp:
             small = [pair for pair in kind if packing and is_packed(pair.live)]
             large = [pair for pair in kind if not (packing and is_packed(pair.live))]
             converts = (shadow.dtype, shadow.device) != (live.dtype, live.device)
-            size = min(sum(pair.live.numel() for pair in (kind if converts else small)), _chunk_size(live))
-            scratch = shadow.new_empty(size)
-            gathered = live.new_empty(size if small else 0) if converts else scratch
+            scratch = shadow.new_empty(_scratch_size(kind if converts else small))
+            gathered = live.new_empty(_scratch_size(small)) if converts else scratch
             for batch in _batches(small) if small else ():
                 flat, lives = _pack(batch), [pair.live.view(-1) for pair in batch]
                 staged, out = scratch[: len(flat)], gathered[: len(flat)]
@@ -94,12 +93,28 @@ class Lerp:
             if large and not converts:
                 self._direct.append(([pair.stored for pair in large], [pair.live for pair in large]))
 
-    def calls(self, weight: float) -> Calls:
-        """The calls that make ``shadow += weight * (live - shadow)``."""
-        calls: Calls = [partial(foreach_lerp_, shadows, lives, weight) for shadows, lives in self._direct]
+    def calls(self, weight: float, *, unless: Tensor | None = None) -> Calls:
+        """The calls that make ``shadow += weight * (live - shadow)``, or nothing if a flag on a device is not 0."""
+        shares: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+
+        def share_for(shadow: Tensor) -> Any:
+            if unless is None:
+                return weight
+            if (kind := (shadow.device, shadow.dtype)) not in shares:
+                shares[kind] = (unless == 0).reshape(()).to(*kind) * weight
+            return shares[kind]
+
+        calls: Calls = []
+        for shadows, lives in self._direct:
+            share = share_for(shadows[0])
+            calls.append(partial(foreach_lerp_, shadows, lives, share if unless is None else [share] * len(shadows)))
         for stage, shadow, staged in self._staged:
-            calls += [*stage, partial(shadow.lerp_, staged, weight)]
+            calls += [*stage, partial(shadow.lerp_, staged, share_for(shadow))]
         return calls
+
+
+def _scratch_size(pairs: list[Pair]) -> int:
+    return min(sum(pair.live.numel() for pair in pairs), _chunk_size(pairs[0].live)) if pairs else 0
 
 
 def _pack(pairs: list[Pair]) -> Tensor:

@@ -14,6 +14,7 @@ from lightning_snapshot.ema.load_hooks import Checkpoint
 from lightning_snapshot.ema.restoring import Restoration
 from lightning_snapshot.ema.second_validation import SecondValidation
 from lightning_snapshot.training.intercept import intercept
+from lightning_snapshot.training.sharded_saves import read_own_parts
 
 
 class Run:
@@ -54,8 +55,9 @@ class Run:
             second.run(run, averages)
         return Evaluation(trainer, averages[0], averages).run(run)
 
-    def _read(self, read: Callable[..., Checkpoint], *args: Any, **kwargs: Any) -> Checkpoint:
-        checkpoint = read(*args, **kwargs)
+    def _read(self, read: Callable[..., Checkpoint], path: Any, **kwargs: Any) -> Checkpoint:
+        checkpoint = read(path, **kwargs)
+        read_own_parts(self._trainer, checkpoint, path)
         averages = self._averages()
         self.restoration = Restoration(self._trainer, averages, checkpoint) if averages else None
         return checkpoint

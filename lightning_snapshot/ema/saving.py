@@ -84,9 +84,9 @@ def _record(average: Average, held: Held, state_dict: Mapping[str, Any], is_writ
         return record(Counters())  # The user's own weights are being saved, from which an average would restart.
     index, saved = switch.index(), cleaned(state_dict)
     shadow.shipped(index)
-    refreshed = shadow.refreshed.whole(needed=is_writer)
+    refreshed = shadow.refreshed.to_save(needed=is_writer)
     if held is not shadow or not shadow.counters.updates:
-        values = with_permanent_pruning(shadow.values.whole(needed=is_writer), saved)
+        values = with_permanent_pruning(shadow.values.to_save(needed=is_writer), saved)
         return record(shadow.counters, shadow=values, refreshed=refreshed)
 
     weights = [weight for weight in index.weights if weight.name in shadow.values]
@@ -96,13 +96,13 @@ def _record(average: Average, held: Held, state_dict: Mapping[str, Any], is_writ
     lacking += shadow.values.differing([weight for weight in weights if weight.name in exact])
     if shadow.is_sharded:  # Every rank must gather the same tensors.
         lacking = index.layout.on_any_rank(weights, lacking)
-    values = with_permanent_pruning(shadow.values.only(lacking).whole(needed=is_writer), saved)
+    values = with_permanent_pruning(shadow.values.only(lacking).to_save(needed=is_writer), saved)
     if not index.layout.model_is_sharded:  # A hook may have put in a mere copy.
         values = {name: tensor for name, tensor in values.items() if not _is_exactly(saved.get(name), tensor)}
     displaced = switch.raw.only(
         weight for weight in index.weights if weight.is_statistic or weight.name in shadow.values
     )
-    raw = with_permanent_pruning(displaced.whole(needed=is_writer), saved)
+    raw = with_permanent_pruning(displaced.to_save(needed=is_writer), saved)
     return record(shadow.counters, "ema", shadow=values, raw=raw, refreshed=refreshed)
 
 
@@ -115,6 +115,6 @@ def with_permanent_pruning(tensors: Tensors, saved: Mapping[str, Any]) -> Tensor
     result = {}
     for name, tensor in tensors.items():
         plain = name.removesuffix(PRUNED)
-        is_pruned = name not in saved and plain in saved
+        is_pruned = name not in saved and plain in saved and isinstance(tensor, Tensor)
         result[plain if is_pruned else name] = pruned_like(tensor, saved[plain]) if is_pruned else tensor
     return result

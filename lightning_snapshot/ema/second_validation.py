@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.names import is_a
+from lightning_snapshot.base.randomness import forked_randomness
 from lightning_snapshot.base.structure import map_tensors, tensors_in
 from lightning_snapshot.base.tensors import same
 from lightning_snapshot.ema.average import Average, Which
@@ -39,7 +39,12 @@ class SecondValidation:
         loop = trainer.fit_loop.epoch_loop.val_loop
         loop.setup_data()
         with ExitStack() as stack:
-            for block in (isolate_rng(), self._own_progress(loop), self._own_metrics(model), restoring_buffers(model)):
+            for block in (
+                forked_randomness(model.device),
+                self._own_progress(loop),
+                self._own_metrics(model),
+                restoring_buffers(model),
+            ):
                 stack.enter_context(block)
             for callback in callbacks_of(trainer):
                 for hook in ("on_validation_epoch_end", "on_validation_end") if is_a(callback, *_ACT_ONCE) else ():

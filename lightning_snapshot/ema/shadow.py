@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_snapshot.base.atomic import Calls, assignment, atomically, new_ticket
+from lightning_snapshot.base.later import LaterFlag
 from lightning_snapshot.base.tensors import is_fractional, wide
 from lightning_snapshot.ema import kernels
 from lightning_snapshot.ema.counters import Counters, Pace
@@ -37,13 +39,16 @@ class Shadow:
         values: The tensors.
         refreshed: Normalization statistics that were made for a validation since the last update.
         has_step: Whether the optimizer has taken a step that `counters` does not count yet.
-        loads: How often everything has been replaced.
+        counters: Until `settle`, they count a last step that the optimizer may have skipped on the device.
+        version: Goes up with each step and each load.
     """
 
     def __init__(self, selection: Selection, device: torch.device | None, shard: bool) -> None:
         self.selection, self.device, self.shard = selection, device, shard
         self.counters, self.values, self.refreshed, self.has_step = Counters(), WeightSet(), WeightSet(), False
-        self.loads = 0
+        self.version = 0
+        self._overflow: Tensor | None = None
+        self._doubt: tuple[LaterFlag, Counters] | None = None
         self._layout: Layout | None = None
         self._plan: _Plan | None = None
         self._ticket = new_ticket()
@@ -60,8 +65,8 @@ class Shadow:
 
     def load(self, counters: Counters, values: WeightSet, refreshed: WeightSet | None = None) -> None:
         """Replace everything. The tensors are copied before they are first updated."""
-        refreshed, loads = refreshed or WeightSet(), self.loads + 1
-        self._change(counters=counters, values=values, refreshed=refreshed, has_step=False, loads=loads, _plan=None)
+        sets, version = {"values": values, "refreshed": refreshed or WeightSet()}, self.version + 1
+        self._change(counters=counters, **sets, has_step=False, version=version, _plan=None, _doubt=None)
 
     def overwrite(self, buffers: WeightSet) -> None:
         """Take new values for those of these buffers that are averaged."""
@@ -83,9 +88,9 @@ class Shadow:
 
     def forget(self) -> None:
         """Stop following, and drop the average. The steps that count toward `start_step` are kept."""
-        steps, start_at, epoch = self.counters.steps, self.counters.start_at, self.counters.trainer_epoch
+        before = self.settle()
         self._change(_layout=None)
-        self.load(Counters(steps, start_at, trainer_epoch=epoch), WeightSet())
+        self.load(Counters(before.steps, before.start_at, trainer_epoch=before.trainer_epoch), WeightSet())
 
     def admit_new_weights(self) -> None:
         """Start the shadows of newly unfrozen or materialized weights. Call it before a step changes them."""
@@ -93,19 +98,44 @@ class Shadow:
         if plan and (plan.index.has_new_parameters() or any(weight.trains for weight in plan.frozen)):
             self._replan(self._ticket)
 
+    def note_step(self, overflow: Tensor | None) -> None:
+        """Note an optimizer's step. `overflow` is a flag on the device, if it may have been skipped there."""
+        if self.has_step and overflow is not None:  # The optimizers that share a step must all have skipped it.
+            overflow = None if self._overflow is None else overflow.minimum(self._overflow.to(overflow))
+        self._overflow, self.has_step = overflow, True
+
     def take_step(self, pace: Pace) -> bool:
-        """Count the step that the optimizer has taken, if any. Returns whether there was one."""
-        had_step = self.has_step
+        """Count the step that the optimizer has taken, if any. Returns whether there was one.
+
+        If it may have been skipped, the device itself makes the update do nothing, and `settle` mends the counters.
+        """
+        overflow, had_step = self._overflow, self.has_step
+        before = self.settle() if had_step else self.counters
+        changes_the_shipped_set = self.refreshed or (self.is_following and not before.updates)
+        if had_step and overflow is not None and changes_the_shipped_set:
+            overflow, self.has_step = None, self.has_step and not overflow
         while (ticket := self._ticket) and self.has_step:
             counters, decay = pace.step(self.counters, is_averaging=self.is_following)
+            doubt = None if overflow is None else (LaterFlag(overflow), self.counters)
+            done = {"counters": counters, "has_step": False, "version": self.version + 1, "_doubt": doubt}
             if decay is None:
-                self._commit(ticket, [], counters=counters, has_step=False)
+                self._commit(ticket, [], **done)
                 continue
             plan, refreshed = self._current_plan(), self.refreshed and WeightSet()
-            self._commit(ticket, plan.lerp.calls(1 - decay), counters=counters, has_step=False, refreshed=refreshed)
+            self._commit(ticket, plan.lerp.calls(1 - decay, unless=overflow), refreshed=refreshed, **done)
             for pair in plan.masks:
                 kernels.repair(pair)
         return had_step
+
+    def settle(self) -> Counters:
+        """The counters, without a last step that the optimizer has skipped."""
+        ticket, doubt = self._ticket, self._doubt
+        if doubt:
+            was_skipped, before = doubt
+            self._commit(
+                ticket, [], _doubt=None, counters=self.counters.with_steps_of(before) if was_skipped else self.counters
+            )
+        return self.counters
 
     def adopt_rank_zero_buffers(self) -> None:
         """During training, make every rank's averaged buffers the ones that get saved. Collective."""

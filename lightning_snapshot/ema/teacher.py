@@ -30,7 +30,7 @@ class Teacher:
         self._sets: tuple[WeightSet, ...] = ()
         self._sources: dict[str, Tensor] = {}
         self._placeholders: list[tuple[nn.Module, str]] = []
-        self._replica, self._progress = TrackingReplica(model, self._sources_in(shadow)), _progress(shadow)
+        self._replica, self._version = TrackingReplica(model, self._sources_in(shadow)), shadow.version
         on_assignment: Any = partial(_on_assignment, weakref.ref(self))
         tie_to(self, register_module_module_registration_hook(on_assignment))
 
@@ -50,8 +50,8 @@ class Teacher:
             children = private.own_children(parent)
             if not isinstance(children.pop(name, None), _Placeholder):
                 vars(parent).pop(name, None)  # It has been deleted, or set to None.
-        before, self._progress = self._progress, _progress(shadow)
-        self._replica.follow(self._sources_in(shadow), has_moved=self._progress != before, thoroughly=thoroughly)
+        before, self._version = self._version, shadow.version
+        self._replica.follow(self._sources_in(shadow), has_moved=self._version != before, thoroughly=thoroughly)
 
     def _sources_in(self, shadow: Shadow) -> dict[str, Tensor]:
         sets = (shadow.values, shadow.refreshed) if shadow.counters.updates else ()
@@ -73,10 +73,6 @@ class Teacher:
         vars(parent)[name] = child  # Python looks here before torch looks among the children.
         self._placeholders.append((parent, name))
         return _Placeholder()
-
-
-def _progress(shadow: Shadow) -> tuple[int, int]:
-    return shadow.counters.steps or 0, shadow.loads
 
 
 def _on_assignment(teacher: weakref.ref[Teacher], parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:

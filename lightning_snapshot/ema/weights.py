@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from lightning_snapshot.base.tensors import can_be_written, compact, identity
 from lightning_snapshot.ema import kernels
 from lightning_snapshot.ema.index import PRUNED, TensorIndex, Weight
 from lightning_snapshot.ema.kernels import Pair
-from lightning_snapshot.training.parts import Part
+from lightning_snapshot.training.parts import Part, Share
+from lightning_snapshot.training.sharded_saves import is_saving_in_parts
 
 
 class Stored(NamedTuple):
@@ -74,10 +75,17 @@ class WeightSet(dict[str, Stored]):
         return cls.of((weight, weight.part.live.to(device, copy=True)) for weight in weights)
 
     @classmethod
-    def of_whole(cls, tensors: Mapping[str, Tensor]) -> WeightSet:
-        """From whole tensors by name."""
+    def of_whole(cls, tensors: Mapping[str, Tensor | Share]) -> WeightSet:
+        """From whole tensors by name, or from this rank's shares out of a sharded checkpoint."""
         ties: dict[Hashable, Stored] = {}
-        return cls({name: ties.setdefault(identity(tensor), Stored(tensor)) for name, tensor in tensors.items()})
+        return cls(
+            {
+                name: ties.setdefault(id(each), Stored(each.values, each.part))
+                if isinstance(each, Share)
+                else ties.setdefault(identity(each), Stored(each))
+                for name, each in tensors.items()
+            }
+        )
 
     def overlaid(self, other: WeightSet) -> WeightSet:
         """This set, with the entries of `other` in place of its own."""
@@ -100,6 +108,14 @@ class WeightSet(dict[str, Stored]):
             if needed:
                 tensors[key] = compact(whole.to("cpu", copy=copied) if stored.part or copied else whole)
         return {name: tensors[id(stored)] for name, stored in self.items()} if needed else {}
+
+    def to_save(self, *, needed: bool = True) -> dict[str, Any]:
+        """`whole`, but for a sharded checkpoint each share stays a `Share`, and nothing is gathered."""
+        if not is_saving_in_parts():
+            return self.whole(needed=needed)
+        distinct = self._distinct().items()
+        saved = {key: Share(each.values, each.part) if each.part else compact(each.values) for key, each in distinct}
+        return {name: saved[id(stored)] for name, stored in self.items()}
 
     def following(self, index: TensorIndex) -> WeightSet:
         """This set under the names that its parameters have now, pruned where pruning has been made permanent."""

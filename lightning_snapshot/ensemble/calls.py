@@ -68,9 +68,9 @@ class Calls(NotCopied):
         """The same calls, on other members."""
         return Calls(self._layout, team, self._merger, self.targets, self._early_exit)
 
-    def without_losses(self) -> Calls:
-        """The same calls, with any loss that the members return dropped."""
-        return Calls(self._layout, self.team, self._merger.without_losses(), self.targets, self._early_exit)
+    def with_merger(self, merger: Merger) -> Calls:
+        """The same calls, merged by other rules."""
+        return Calls(self._layout, self.team, merger, self.targets, self._early_exit)
 
     def averaged(self, key: int, inputs: Inputs, merge: Merge | None = None) -> Any:
         """The members' outputs from the module with this key, merged by `merge` or else by the user's rules."""

@@ -115,9 +115,9 @@ class Ensemble(nn.Module, NotCopied):
         action = partial(self.calls.stacked, self._entry, Inputs(args, kwargs))
         return self._runner.direct(lambda _: action(), with_a_front=False)
 
-    def target_output(self, name: str, inputs: Inputs) -> Any:
-        """The averaged output of the target of this name, with any loss dropped."""
-        action = partial(self.calls.without_losses().averaged, id(self.targets[name]), inputs)
+    def target_output(self, name: str, inputs: Inputs, merger: Merger) -> Any:
+        """The output of the target of this name, averaged by `merger`."""
+        action = partial(self.calls.with_merger(merger).averaged, id(self.targets[name]), inputs)
         return self._runner.direct(lambda _: action(), with_a_front=False)
 
     def apart_from_the_model(self) -> AbstractContextManager[None]:

@@ -69,7 +69,7 @@ class Merger:
         if loss_fn is not None and not callable(loss_fn):
             raise invalid("loss_fn", loss_fn, "a function of the averaged output and the inputs")
         self.average, self.shares, self.class_dim, self.loss_fn = average, shares, class_dim, loss_fn
-        self.temperature, self._drops_losses = 1.0, False
+        self.temperature, self._drops_losses, self._checks_values = 1.0, False, True
 
     def __call__(self, run: Callable[[int], Any], inputs: Inputs, carry: Carry | None) -> Any:
         """The ensemble's output. `run` gives a member's, and `inputs` are for `loss_fn`."""
@@ -95,10 +95,10 @@ class Merger:
             merged = replaced(merged, loss, self.loss_fn(merged, *inputs.args, **inputs.kwargs))
         return merged
 
-    def without_losses(self) -> Merger:
-        """The same rules, but a loss that the members return is dropped."""
+    def for_teaching(self, *, checks_values: bool) -> Merger:
+        """The same rules, but a loss that the members return is dropped, and checks may be left out."""
         merger = copy.copy(self)
-        merger._drops_losses = True
+        merger._drops_losses, merger._checks_values = True, checks_values
         return merger
 
     def is_even(self) -> bool:
@@ -155,7 +155,7 @@ class Merger:
         if rule == "gaussian" and not isinstance(first, Distribution):
             inner = {key: each for key, each in plan.rules.items() if key != path}
             rest = self._sum(first, path, "mean", plan._replace(rules=inner))
-            return sums.MeanAndVariance(rest, partial(_is_kept, plan.rules, path))
+            return sums.MeanAndVariance(rest, partial(_is_kept, plan.rules, path), checks_values=self._checks_values)
         if isinstance(first, Tensor):
             make = partial(self._tensor_sum, rule, path)
             return sums.carrying(make, plan.carried[path]) if path in plan.carried else make(first)

@@ -85,6 +85,8 @@ class _EnsembleModule(ModelHooks):
             "predict_uncertainty": predict_uncertainty,
         }
         self._note_kind()
+        if offload or homes:  # NCCL cannot send what is not on the rank's own device.
+            vars(self)[private.IGNORED_BY_DDP] = [name for name, _ in (*self.named_parameters(), *self.named_buffers())]
         self.register_load_state_dict_pre_hook(_drop_metrics)  # type: ignore[no-untyped-call]
         self.prepare_data_per_node = getattr(model, "prepare_data_per_node", True)
         self._relay_hooks()

@@ -44,12 +44,13 @@ def prediction_path(output: Any) -> Path:
     return path
 
 
-def gaussian_pair(tensors: Mapping[Path, Tensor]) -> tuple[Path, Path]:
-    """Which of an output's tensors are the mean and the variance."""
+def gaussian_pair(tensors: Mapping[Path, Tensor], *, checks_values: bool = True) -> tuple[Path, Path]:
+    """Which of an output's tensors are the mean and the variance. To check their values is to wait for the device."""
     paths = [path for path, tensor in tensors.items() if is_fractional(tensor)]
     paths.sort(key=lambda path: is_named(path, "var", "variance"))
     other_spread = any(is_named(path, "log", "logvar", "std", "sigma", "scale") for path in paths)
-    if len(paths) != 2 or other_spread or (not torch.compiler.is_compiling() and (tensors[paths[1]] < 0).any()):
+    checks_values = checks_values and not torch.compiler.is_compiling()
+    if len(paths) != 2 or other_spread or (checks_values and (tensors[paths[1]] < 0).any()):
         raise ValueError(
             '"gaussian" needs a (mean, variance) pair of tensors with no negative variance, and the model returns '
             f"{listed(map(where, paths))}. For a log-variance or a deviation, pass a callable that converts it."

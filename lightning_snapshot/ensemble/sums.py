@@ -136,13 +136,14 @@ class Agreed:
 class MeanAndVariance:
     """A container with a mean and a variance, which become the mixture's. `rest` averages it in other respects."""
 
-    def __init__(self, rest: Sum, is_kept: Callable[[Path], bool]) -> None:
+    def __init__(self, rest: Sum, is_kept: Callable[[Path], bool], *, checks_values: bool) -> None:
+        self._checks_values = checks_values
         self._rest, self._is_kept, self._gaussian = rest, is_kept, averaging.Gaussian()
 
     def add(self, value: Any, share: float) -> None:
         self._rest.add(value, share)
         tensors = {path: tensor for path, tensor in tensors_in(value).items() if self._is_kept(path)}
-        mean, variance = gaussian_pair(tensors)
+        mean, variance = gaussian_pair(tensors, checks_values=self._checks_values)
         self._path, self._dtype = variance, tensors[variance].dtype
         if share:
             self._gaussian.add((tensors[mean].to(wide(self._dtype)), tensors[variance].to(wide(self._dtype))), share)

@@ -96,7 +96,9 @@ class PostHocEMACallback(RecordingCallback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         assert self._series
         self._series.writer.check()
-        if self._step() // self.save_every_n_steps > self._progress["step"] // self.save_every_n_steps:
+        due = (self._progress["step"] // self.save_every_n_steps + 1) * self.save_every_n_steps
+        # The first count may be one too high, but takes no wait for the device.
+        if self._averages[0]._current().shadow.counters.averaged_steps >= due and self._step() >= due:
             total = self._clock.total
             self._save(trainer, finished=total is not None and self._clock.now(trainer) >= total)
 

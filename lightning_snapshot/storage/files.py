@@ -14,11 +14,12 @@ from fsspec.implementations.local import LocalFileSystem
 lazy import safetensors.torch
 
 from lightning_snapshot.base.arguments import flag
+from lightning_snapshot.storage import sharded
+from lightning_snapshot.storage.formats import TRUST
 
 type PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
 _OLD_FORMAT_MARK = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
-_TRUST = "If you trust the file, pass `weights_only=False`, or `--no-weights-only` to the command"
 
 
 def locate(path: PathLike) -> str:
@@ -35,9 +36,9 @@ def exists(path: str) -> bool:
 
 
 def is_folder(path: PathLike) -> bool:
-    """Whether there is a folder at `path`."""
+    """Whether there is a folder at `path`. A sharded checkpoint counts as a file, since `read` takes it."""
     filesystem, inner = fsspec.url_to_fs(str(path))
-    return bool(filesystem.isdir(inner))
+    return bool(filesystem.isdir(inner)) and not sharded.is_a_checkpoint(locate(path))
 
 
 def names_in(folder: str) -> list[str]:
@@ -100,7 +101,7 @@ def read_bytes(path: str) -> bytes:
 
 
 def read(path: PathLike, *, verify: bool = True, weights_only: bool = True) -> dict[str, Any]:
-    """The contents of a torch or safetensors file, on the CPU.
+    """The contents of a torch or safetensors file, or of a sharded checkpoint's folder, on the CPU.
 
     Args:
         path: The file. A local one is memory-mapped, so only the tensors that are used take memory.
@@ -110,9 +111,13 @@ def read(path: PathLike, *, verify: bool = True, weights_only: bool = True) -> d
     location, weights_only = locate(path), flag("weights_only", weights_only)
     filesystem, inner = fsspec.url_to_fs(location)
     is_there = exists(location)
+    if sharded.is_a_checkpoint(location):
+        meta = read(f"{location}/{sharded.META}", verify=verify, weights_only=weights_only)
+        return sharded.whole(location, meta, weights_only=weights_only)
     if filesystem.isdir(inner):
         raise IsADirectoryError(
-            f"{location} is a folder, not a file. If it is a sharded checkpoint, resume it and save a whole one."
+            f"{location} is a folder, not a file. If it is a sharded checkpoint, it lacks {sharded.META} or its hidden "
+            "index, or is not on a local disk. Copy the whole folder to one."
         )
     if not is_there:
         raise FileNotFoundError(f"{location} does not exist. If its folder was moved, use the new path.")
@@ -164,16 +169,16 @@ def _diagnose(error: Exception, file: IO[bytes], weights_only: bool) -> str:
     if isinstance(error, ImportError | AttributeError) and (is_old or is_whole or isinstance(error, ImportError)):
         return f"needs code that is not here ({reason}). Install it, or read the file where it can be imported."
     if weights_only and is_old:
-        return f"has torch's format from before 1.6, which could run code. {_TRUST}."
+        return f"has torch's format from before 1.6, which could run code. {TRUST}."
     if weights_only and is_whole and "GLOBAL " in str(error):
         with suppress(pickle.UnpicklingError):  # torch lists the classes only of the pickles that it can read.
             classes = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
             return (
-                f"holds objects of {classes}, and loading those could run code. {_TRUST}, or read it inside "
+                f"holds objects of {classes}, and loading those could run code. {TRUST}, or read it inside "
                 "`with torch.serialization.safe_globals([...those classes...]):`."
             )
     if weights_only and is_whole:
-        return f"holds more than weights, and loading it could run code. {_TRUST}."
+        return f"holds more than weights, and loading it could run code. {TRUST}."
     if is_whole:
         return f"is whole, but torch could not load it ({reason}). Read it with the libraries that wrote it."
     reason = "" if isinstance(error, pickle.UnpicklingError) else f" ({reason})"

@@ -4,12 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 FORMAT = 1
+IN_PARTS = 2  # A state of format 1 whose tensors are in the parts of a sharded checkpoint.
 HEADER = "lightning_snapshot"
 AVERAGE_KEY = "EMACallback"
+TRUST = "If you trust the file, pass `weights_only=False`, or `--no-weights-only` to the command"
 
 
 def check_format(record: Mapping[str, Any], what: object) -> None:
     """Refuse a record that this release cannot read."""
+    if record.get("format") == IN_PARTS and "parts" in record:
+        raise ValueError(
+            f"{what} has its tensors in {record['parts']}, inside the folder of a sharded checkpoint. Resume from that "
+            "folder under FSDP, or give it to `load_weights`."
+        )
     if record.get("format") != FORMAT:
         raise ValueError(
             f"{what} has format {record.get('format')!r}, and this release of lightning-snapshot reads format "

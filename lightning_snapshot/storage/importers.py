@@ -39,7 +39,7 @@ def load_weights(
     safetensors file counts as raw.
 
     Args:
-        path: A file, a folder of diffusers', or an fsspec URL.
+        path: A file, a sharded checkpoint, a folder of diffusers', or an fsspec URL.
         which: The average or the raw weights. It is an error if the file does not hold them.
         name: Which average, where a file has several.
         weights_only: ``False`` opens a file that could run code as it loads. Use it only on files that you trust.
@@ -84,7 +84,7 @@ def main_weights(contents: State) -> State | None:
 def holdings(contents: State, path: object, name: str | None = None) -> Holdings:
     """Tell which tool wrote `contents`, and where it put each set."""
     if "pytorch-lightning_version" in contents and "state_dict" not in contents:
-        raise ValueError(f"{path} is part of a sharded checkpoint. Resume that, and save a whole one.")
+        raise ValueError(f"{path} is part of a sharded checkpoint. Give its folder instead.")
     if states := average_states(contents):
         named = {key.partition("[")[2].removesuffix("]") or None: state for key, state in states.items()}
         return _from_our_states("EMACallback checkpoint", contents["state_dict"], named, name)

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
@@ -10,6 +11,9 @@ import pytorch_lightning
 from lightning_snapshot.base import private
 from lightning_snapshot.base.names import is_a
 from lightning_snapshot.training.handback import Handback
+from lightning_snapshot.training.intercept import intercept, is_intercepted
+from lightning_snapshot.training.machines import refuse_what_needs_a_shared_folder
+from lightning_snapshot.training.sharded_saves import saving_in_parts
 from lightning_snapshot.training.strategies import check_strategy
 
 if TYPE_CHECKING:
@@ -38,6 +42,24 @@ def log_when_due(trainer: pl.Trainer, name: str, value: Callable[[], float]) -> 
             logger.log_metrics({name: value()}, step)
 
 
+def join_saves(trainer: pl.Trainer) -> None:
+    """Have each save go through the callbacks' `_around_save`. This wrapper stays, for saves after the run."""
+    if not is_intercepted(trainer, "save_checkpoint"):
+        intercept(trainer, "save_checkpoint", partial(_save, trainer))
+
+
+def _save(trainer: pl.Trainer, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    action = partial(save, *args, **kwargs)
+    for callback in _leading(trainer):
+        action = partial(callback._around_save, trainer, action)
+    with saving_in_parts(trainer):
+        action()
+
+
+def _leading(trainer: pl.Trainer) -> list[LeadingCallback]:
+    return [callback for callback in callbacks_of(trainer) if isinstance(callback, LeadingCallback)]
+
+
 class LeadingCallback(_Callback):
     """A callback that runs before the user's own, so that what they see never depends on the order given."""
 
@@ -62,6 +84,14 @@ class LeadingCallback(_Callback):
         vars(trainer)["callbacks"] = sorted(
             callbacks_of(trainer), key=lambda other: other._place if isinstance(other, LeadingCallback) else 3
         )
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self is _leading(trainer)[0]:
+            refuse_what_needs_a_shared_folder(trainer, callbacks_of(trainer))
+
+    def _around_save(self, trainer: pl.Trainer, save: Callable[[], None]) -> None:
+        """Run one of the Trainer's saves, after `join_saves`."""
+        save()
 
     def _succeed(self, predecessor: Any) -> None:
         """Go on from where a callback of the same kind stopped, unless this one has a past of its own."""

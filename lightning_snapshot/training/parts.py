@@ -1,6 +1,7 @@
 """The part of one tensor that this rank looks after, under each way of sharding."""
 
 import copy
+import math
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +32,22 @@ class Part:
         """The whole tensor, from every rank's `part`."""
         return part
 
+    def placed(self, part: Tensor) -> Tensor:
+        """`part` with the attributes by which `torch.distributed.checkpoint` knows its place in the whole."""
+        shape, start = self._place()
+        result, count = part.detach(), int(part.numel() > 0 or not math.prod(shape))
+        vars(result).update(
+            global_shape=shape,
+            global_offsets=(start,) * count,
+            local_offsets=((0,) * part.ndim,) * count,
+            local_sizes=(tuple(part.shape),) * count,
+        )
+        return result
+
+    def _place(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape in which the whole tensor is stored, and where this rank's part starts in it."""
+        return tuple(self.shape), (0,) * len(self.shape)
+
     @cached_property
     def outline(self) -> Part | None:
         """For a share of a tensor, a copy that can cut and gather, and keeps none of the model's memory alive."""
@@ -39,6 +56,16 @@ class Part:
         outline = copy.copy(self)
         outline.live = self.live.to("meta")
         return outline
+
+
+class Share:
+    """Values for this rank's `part` of a tensor, on their way into or out of a sharded checkpoint."""
+
+    def __init__(self, values: Tensor, part: Part) -> None:
+        self.values, self.part = values, part
+
+    def __deepcopy__(self, memo: object) -> Share:
+        return self  # Lightning copies each callback's state as it loads, and a process group cannot be copied.
 
 
 class _Span(Part):
@@ -79,6 +106,9 @@ class FlatShard(_Span):
     def cut(self, whole: Tensor) -> Tensor:
         return whole.reshape(-1)[self._start : self._start + self.live.numel()]
 
+    def _place(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (self.shape.numel(),), (self._start,)
+
 
 class MeshShard(Part):
     """The local part of a DTensor, as FSDP2 and tensor parallelism make."""
@@ -93,6 +123,11 @@ class MeshShard(Part):
         return distribute_tensor(whole, self._mesh, self._placements, src_data_rank=None).to_local()
 
     def gather(self, part: Tensor) -> Tensor:
-        local = part.to(self._mesh.device_type)
-        sharded = DTensor.from_local(local, self._mesh, self._placements, shape=self.shape, stride=self._stride)
-        return sharded.full_tensor()
+        return self._sharded(part.to(self._mesh.device_type)).full_tensor()
+
+    def _place(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        (chunk,) = self._sharded(self.live.to("meta")).__create_chunk_list__()
+        return tuple(self.shape), tuple(chunk.offsets)
+
+    def _sharded(self, local: Tensor) -> DTensor:
+        return DTensor.from_local(local, self._mesh, self._placements, shape=self.shape, stride=self._stride)

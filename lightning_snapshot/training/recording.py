@@ -15,6 +15,7 @@ from lightning_snapshot.storage.folder import claim_folder
 from lightning_snapshot.storage.formats import FORMAT, check_format
 from lightning_snapshot.storage.series import Series
 from lightning_snapshot.training.callback import LeadingCallback
+from lightning_snapshot.training.machines import copy_to_other_machines, on_rank_zero
 
 
 class RecordingCallback(LeadingCallback, ABC):
@@ -44,19 +45,11 @@ class RecordingCallback(LeadingCallback, ABC):
 
     def _open_series(self, trainer: Trainer, *, may_lack_files: bool = False) -> Series:
         """Start a run or go on with one. The first rank looks at the folder, and every rank learns the outcome."""
-        outcome: Any = None
         folder, parent = self.dirpath, trainer.log_dir or trainer.default_root_dir  # Every rank must ask.
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             folder, parent = None, str(self._handback.folder())  # A trial must not take the real run's folder.
-        if trainer.is_global_zero:
-            try:
-                outcome = self._opened(trainer, folder, parent, may_lack_files).state()
-            except (OSError, ValueError) as error:
-                outcome = error
-        outcome = trainer.strategy.broadcast(outcome)
-        if isinstance(outcome, Exception):
-            raise outcome
-        self._series = Series.from_state(outcome)
+        state = on_rank_zero(trainer, lambda: self._opened(trainer, folder, parent, may_lack_files).state())
+        self._series = Series.from_state(state)
         return self._series
 
     def _opened(self, trainer: Trainer, folder: str | None, parent: str, may_lack_files: bool) -> Series:
@@ -68,9 +61,8 @@ class RecordingCallback(LeadingCallback, ABC):
                 log_dir = posixpath.dirname(posixpath.dirname(files.locate(trainer.ckpt_path)))
                 if series.is_in(beside_it := f"{log_dir}/{posixpath.basename(series.folder)}"):
                     series.look_in(beside_it)
-            if series.has_finished_after(
-                self._steps_done(trainer)
-            ):  # This is a branch, which must leave that run's folder as it is.
+            if series.has_finished_after(self._steps_done(trainer)):
+                # This is a branch, which must leave that run's folder as it is.
                 folder = claim_folder(parent, self._default_folder)
         missing = series.open(folder or series.folder)
         if series.beside:
@@ -114,19 +106,20 @@ class RecordingCallback(LeadingCallback, ABC):
             self._forget_run()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._series:
-            self._series.writer.close()
-        trainer.strategy.barrier()  # No rank may go on to read a file that is still being written.
+        if series := self._series:
+            on_rank_zero(trainer, series.writer.close)  # No rank may go on to read a file that is still being written.
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if series := self._series:
+            copy_to_other_machines(trainer, series.folder, [snapshot.path for snapshot in series.snapshots])
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stage = None
         try:
             if self._series:
                 self._series.writer.close()
-        except (
-            OSError,
-            RuntimeError,
-        ) as error:  # Raising would hide the first exception, and stop the checkpoint that follows.
+        except (OSError, RuntimeError) as error:
+            # Raising would hide the first exception, and stop the checkpoint that follows.
             rank_zero_warn(str(error))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

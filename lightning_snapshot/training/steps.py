@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_snapshot.base.arguments import invalid
@@ -89,7 +90,8 @@ class AppliedSteps:
         callback: The callback on whose behalf the steps are followed.
         optimizer_idx: The one optimizer to follow, if not all.
         before: Called before any optimizer changes the weights.
-        applied: Called when a step is under way.
+        applied: Called when a step is under way. It gets ``None``, or a flag on the device that is not 0 if the
+            optimizer has skipped the step after all.
         ended: Called when it has ended. A signal handler may cause a second call for the same step.
     """
 
@@ -100,7 +102,7 @@ class AppliedSteps:
         optimizer_idx: int | None,
         *,
         before: Callable[[], None],
-        applied: Callable[[], None],
+        applied: Callable[[Tensor | None], None],
         ended: Callable[[], None],
     ) -> None:
         self.wrapper = StepWrapper(trainer, callback, self._step)
@@ -138,8 +140,10 @@ class AppliedSteps:
 
         result = step_after(prepare, step, *args, **kwargs)
         # The gradient scaler calls a fused optimizer even on overflow, and leaves the skipping to it.
-        if has_gradients and not getattr(optimizer, "found_inf", False) and optimizer in self._followed():
-            self._applied()
+        overflow = getattr(optimizer, "found_inf", None)
+        on_device = overflow if isinstance(overflow, Tensor) and not overflow.is_cpu else None
+        if has_gradients and (on_device is not None or not overflow) and optimizer in self._followed():
+            self._applied(on_device)
             self._stepped.append(optimizer)
         return result
 

@@ -16,14 +16,14 @@ from lightning_snapshot.base.names import is_a, listed
 from lightning_snapshot.training.parts import FlatShard, MeshShard, Part, ReplicaSlice
 
 _WHOLE = ("SingleDeviceStrategy", "DDPStrategy")
-_SHARDING = ("FSDPStrategy", "ModelParallelStrategy")
+SHARDING = ("FSDPStrategy", "ModelParallelStrategy")
 _UNSUPPORTED_SUBCLASSES = ("DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
 
 
 def check_strategy(strategy: object, user: str, *, sharding: bool = True) -> None:
     """Refuse a strategy that keeps weights or takes steps out of sight, or that shards if `user` cannot follow."""
-    if not is_a(strategy, *_WHOLE, *_SHARDING * sharding) or is_a(strategy, *_UNSUPPORTED_SUBCLASSES):
-        supported = ["one device", "DDP (ddp, ddp_spawn, ddp_notebook)", *_SHARDING * sharding]
+    if not is_a(strategy, *_WHOLE, *SHARDING * sharding) or is_a(strategy, *_UNSUPPORTED_SUBCLASSES):
+        supported = ["one device", "DDP (ddp, ddp_spawn, ddp_notebook)", *SHARDING * sharding]
         raise RuntimeError(
             f"{user} would give wrong results under {type(strategy).__name__}. Use one of: {listed(supported)}."
         )

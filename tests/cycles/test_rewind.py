@@ -30,7 +30,7 @@ from tests.support import (
 
 
 class ByStep(Net):
-    """Its batch depends on the step alone, so that a run can be resumed anywhere. `frozen` is a function of the step."""
+    """Its batch depends on the step alone, so a run can be resumed anywhere. `frozen` is a function of the step."""
 
     def __init__(self, make=layers, frozen=None):
         super().__init__(make)

@@ -241,6 +241,6 @@ MODULES = frozendict(
 
 def build(name):
     """The same module and data each time."""
-    with torch.random.fork_rng():
+    with torch.random.fork_rng([]):
         torch.manual_seed(0)
         return MODULES[name]()

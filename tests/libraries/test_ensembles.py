@@ -19,7 +19,7 @@ from tests.test_docs import run_example
 
 
 def seeded(make):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng([]):
         torch.manual_seed(0)
         return make()
 

@@ -24,6 +24,7 @@ from lightning_snapshot import (
     load_weights,
     reconstruct_ema,
 )
+from lightning_snapshot.base.structure import tensors_in
 from tests.support import (
     Boom,
     Net,
@@ -64,11 +65,12 @@ class Collectives(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.counts = Counter()
+        self.counts, self.sent = Counter(), 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if "c10d" in func.namespace:
             self.counts[func.__name__] += 1
+            self.sent += sum(tensor.nbytes for tensor in tensors_in(args).values())
         return func(*args, **kwargs or {})
 
 
@@ -98,10 +100,10 @@ def train(setup, name, epochs, path=None):
             SnapshotEnsembleModule(model, cycles.snapshots)
     ensemble = SnapshotEnsembleModule(Split(), cycles.snapshots, average="softmax")
     near(ensemble(X), log_mean_softmax(one_by_one(Split, states[4::4], lambda member: member(X))))
-    if "sharded" not in setup:
-        fit.save_checkpoint(f"{name}/after.ckpt")
-        for file in (f"{name}/after.ckpt", saving.best_model_path):
-            near([read(file)["state_dict"], load_weights(file, "raw")], [averages[-1], states[-1]])
+    fit.save_checkpoint(f"{name}/after.ckpt")
+    for file in (f"{name}/after.ckpt", saving.best_model_path):
+        shipped = load_weights(file) if "sharded" in setup else read(file)["state_dict"]
+        near([shipped, load_weights(file, "raw")], [averages[-1], states[-1]])
     return ema
 
 

@@ -1,18 +1,11 @@
 """Real processes, on gloo over loopback. The checks themselves are in the files named `*ranks.py`."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-
 import pytest
 import pytorch_lightning
 from lightning.pytorch import strategies
 
 from lightning_snapshot import EMACallback, SnapshotEnsembleCallback, SnapshotEnsembleModule
 from tests.support import (
-    ENV,
     Net,
     NetCode,
     Trace,
@@ -24,34 +17,8 @@ from tests.support import (
     trainer,
     warm,
 )
+from tests.training.jobs import launch
 from tests.training.setups import SETUPS
-
-
-def launch(*calls, torchrun=None, fails=False, checks="ranks"):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={torchrun}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    command = [sys.executable, *(launcher if torchrun else []), "-m", f"tests.training.{checks}", *calls]
-    environment = ENV | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    with subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
-    ) as job:
-        try:
-            output = job.communicate(timeout=200)[0]
-        except subprocess.TimeoutExpired:
-            os.killpg(job.pid, signal.SIGTERM)
-            raise
-    print(output)
-    assert (job.returncode != 0) == fails
-    assert fails or all(f"passed {call}" in output for call in calls)
-    return output
 
 
 @pytest.mark.parametrize("setups", ["ddp:shard", "fsdp2-full:fsdp2-sharded", "fsdp1-full:fsdp1-sharded"])
