@@ -4,8 +4,8 @@ ARGS ?=
 
 .PHONY: demo test lint bench paper gpu test-libraries test-install notebooks
 
-demo: .venv/ready
-	.venv/bin/python -m examples.quickstart
+demo: .venv-demo/ready
+	.venv-demo/bin/python -m examples.quickstart
 
 test: .venv/ready
 	.venv/bin/pytest -n 2 --dist worksteal $(ARGS)
@@ -38,6 +38,7 @@ gpu: .venv-bench/ready
 	.venv-bench/bin/pytest tests/devices --device cuda
 	.venv-bench/bin/python -m benchmarks --device cuda $(ARGS)
 
+.venv-demo/ready: PACKAGES = -e '.[demo]'
 .venv/ready: PACKAGES = -e '.[dev]'
 .venv-libraries/ready: PACKAGES = -e '.[libraries]'
 .venv-bench/ready: PACKAGES = -e '.[test,bench]'

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.timing import quiet
 
-PARTS = ["ema", "sharding", "snapshots", "ensemble", "comparing", "scaling"]
+PARTS = ["ema", "sharding", "snapshots", "ensemble", "teaching", "comparing", "scaling", "memory", "untuned"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)

@@ -91,6 +91,22 @@ def validation_times(module, callbacks, device):
     return module.times[1:]
 
 
+def validation_ms(net, device):
+    """What ours, ours with a hook, and Lightning's add to a validation."""
+
+    def measure(module, *callbacks):
+        return validation_times(module(net), [make() for make in callbacks], device)
+
+    kinds = [
+        [Validating],
+        [Validating, EMACallback],
+        [ValidatingWithAHook, EMACallback],
+        [Validating, EMAWeightAveraging],
+    ]
+    bare, *times = interleaved(dict(enumerate(partial(measure, *kind) for kind in kinds)), 3).values()
+    return [1000 * (each - bare) for each in times]
+
+
 def with_ours(net):
     return EMA(net).update
 
@@ -118,14 +134,6 @@ def run(options):
         row(name, *ms.values(), min(ms[peer] for peer in PEERS) / ms["Ours"], ms["Ours"] / ms["Floor"])
 
     table("EMA: ms added to a validation", "Model", "Ours", "Ours, with a hook", "Lightning", "Lightning / ours")
-    kinds = [(Validating, [EMACallback]), (ValidatingWithAHook, [EMACallback]), (Validating, [EMAWeightAveraging])]
     for name in ("ResNet-110", "GPT-2"):
-        net = cases[name][0]()
-
-        def measure(module, callbacks, net=net):
-            return validation_times(module(net), [make() for make in callbacks], options.device)
-
-        contenders = dict(enumerate(partial(measure, *kind) for kind in [(Validating, []), *kinds]))
-        bare, *times = interleaved(contenders, 3).values()
-        ms = [1000 * (each - bare) for each in times]
+        ms = validation_ms(cases[name][0](), options.device)
         row(name, *ms, ms[2] / ms[0])

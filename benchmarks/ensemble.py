@@ -89,6 +89,27 @@ def exact(device):
             )
 
 
+def vectorized(device):
+    sizes = (1, 4, 16, 64)
+    table("`vectorize=True`: speed as a multiple of the loop's", "Model", *(f"Batch {size}" for size in sizes))
+    for name, (make, shape) in CASES.items():
+        pair = contenders([make() for _ in range(5)], device, vectorize=True)
+        inputs = [torch.randn(size, *shape, device=device) for size in sizes]
+        row(name, *(race(*pair, lambda model, x=x: model(x))[2] for x in inputs))
+
+    lengths = (1, 4, 16, 128)
+    table("`vectorize=True`, adapters", "Model", *(f"{length} tokens" for length in lengths))
+    nets = models.adapted_gpt2s(5)
+    loop, ours = contenders(nets, device, vectorize=True, class_dim=-1)
+
+    def by_hand(tokens):
+        return torch.stack([net(tokens, use_cache=False).logits.softmax(-1) for net in loop]).mean(0).log()
+
+    calls = by_hand, partial(ours, use_cache=False)
+    inputs = [torch.randint(1, 1000, (1, length), device=device) for length in lengths]
+    row("GPT-2, 6 layers of 768", *(race(*calls, lambda call, x=x: call(x))[2] for x in inputs))
+
+
 def shortcuts(device):
     table("Ensemble: other ways to run it", "Case", "Loop, ms", "Ours, ms", "Speed-up")
     backbone = nn.Sequential(*models.cifar_resnet(20)[:-1])
@@ -122,12 +143,18 @@ def generated(nets, prompt, steps):
 
 
 def generation(device):
-    table("Ensemble: generating 32 tokens after 16", "Model", "Batch", "Loop, ms", "Ours, ms", "Speed-up")
-    for name, sizes in {"GPT-2, 2 layers of 128": (2, 128, 1000), "GPT-2, 6 layers of 768": (6, 768, 50257)}.items():
-        loop, ours = contenders([models.small_gpt2(*sizes) for _ in range(5)], device)
+    table("Ensemble: generating 16 tokens after 16", "Model", "Batch", "Loop, ms", "Ours, ms", "Speed-up")
+    cases = {
+        "GPT-2, 2 layers of 128": (lambda: [models.small_gpt2(2, 128, 1000) for _ in range(5)], False),
+        "The same, vectorized": (lambda: [models.small_gpt2(2, 128, 1000) for _ in range(5)], True),
+        "Adapters on GPT-2, 6 layers of 768": (partial(models.adapted_gpt2s, 5), False),
+        "Those adapters, vectorized": (partial(models.adapted_gpt2s, 5), True),
+    }
+    for name, (make, vectorize) in cases.items():
+        loop, ours = contenders(make(), device, vectorize=vectorize)
         for size in (1, 8):
             prompt = torch.randint(1, 1000, (size, 16), device=device)
-            calls = partial(generated, loop, prompt, 32), partial(ours.generate, prompt, max_new_tokens=32)
+            calls = partial(generated, loop, prompt, 16), partial(ours.generate, prompt, max_new_tokens=16)
             row(name, size, *race(*calls, lambda call: call()))
 
 
@@ -159,6 +186,7 @@ def early_exit(options):
 @torch.no_grad()
 def run(options):
     exact(options.device)
+    vectorized(options.device)
     shortcuts(options.device)
     generation(options.device)
     early_exit(options)

@@ -1,5 +1,7 @@
 """The models that are timed, with random weights."""
 
+import copy
+
 import torchvision
 import transformers
 from torch import nn
@@ -47,6 +49,26 @@ def gpt2_with_adapters():
     for block in model.transformer.h:
         block.adapter = nn.Sequential(nn.Linear(768, 8, bias=False), nn.Linear(8, 2304, bias=False))
     return model
+
+
+class Adapted(nn.Module):
+    """A frozen layer with a low-rank update."""
+
+    def __init__(self, base, inputs, outputs):
+        super().__init__()
+        self.base, self.down, self.up = base, nn.Linear(inputs, 8, bias=False), nn.Linear(8, outputs, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def adapted_gpt2s(count):
+    """Models that share one frozen base, each with adapters of its own on the attention's inputs."""
+    base = small_gpt2(6, 768, 50257).requires_grad_(False)
+    nets = [copy.deepcopy(base, {id(each): each for each in base.parameters()}) for _ in range(count)]
+    for block in (block for net in nets for block in net.transformer.h):
+        block.attn.c_attn = Adapted(block.attn.c_attn, 768, 2304)
+    return nets
 
 
 def mlp():

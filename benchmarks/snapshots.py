@@ -13,7 +13,8 @@ from benchmarks.timing import interleaved, row, step_times, table
 from lightning_snapshot import SnapshotEnsembleCallback
 
 
-def run(options):
+def waiting_ms(net, options):
+    """What ours, `torch.save` and ModelCheckpoint add to a step."""
     common = {"device": options.device, "default_root_dir": options.scratch}
 
     def ours(net):
@@ -29,15 +30,17 @@ def run(options):
     def lightnings(net):
         return step_times(net, [ModelCheckpoint(every_n_train_steps=1, save_weights_only=True)], 3, **common)
 
+    contenders = {way: partial(way, net) for way in (ours, plain, lightnings)}
+    *times, idle = interleaved(contenders | {None: partial(step_times, net, [], 3, **common)}, 3).values()
+    return [1000 * (time - idle) for time in times]
+
+
+def run(options):
+    common = {"device": options.device, "default_root_dir": options.scratch}
     table("Snapshots: ms that training waits", "Model", "Ours", "torch.save", "ModelCheckpoint", "Ratios")
-    for name, net in {
-        "ResNet-110": models.cifar_resnet(110),
-        "ResNet-50": models.resnet50(),
-        "GPT-2": models.gpt2(),
-    }.items():
-        contenders = {way: partial(way, net) for way in (ours, plain, lightnings)}
-        *times, idle = interleaved(contenders | {None: partial(step_times, net, [], 3, **common)}, 3).values()
-        ms = [1000 * (time - idle) for time in times]
+    cases = {"ResNet-110": partial(models.cifar_resnet, 110), "ResNet-50": models.resnet50, "GPT-2": models.gpt2}
+    for name, make in cases.items():
+        ms = waiting_ms(make(), options)
         row(name, *ms, f"{ms[1] / ms[0]:.1f}x, {ms[2] / ms[0]:.1f}x")
 
     callbacks = {"Ours": partial(SnapshotEnsembleCallback, 1), "A callback that does nothing": L.Callback}

@@ -39,8 +39,8 @@ def interleaved(contenders, rounds):
 
 def call_times(calls, budget=3.0):
     """The median seconds of each call, after a warm-up, from about `budget` seconds of calls."""
-    once = max(min(seconds(call) for _ in range(3)) for call in calls.values())
-    rounds = min(max(int(budget / len(calls) / once), 7), 5000)
+    once = max(min(seconds(call) for _ in range(2)) for call in calls.values())
+    rounds = min(max(int(budget / len(calls) / once), 3 if once > 1 else 7), 5000)
     return interleaved({name: lambda call=call: [seconds(call)] for name, call in calls.items()}, rounds)
 
 
@@ -85,9 +85,9 @@ class Stepping(Trivial):
 
 
 def step_times(net, callbacks, steps, between_steps=lambda: None, **options):
-    """The seconds of each step of a real `fit`, after three to warm up."""
+    """The seconds of each step of a real `fit`, after three to warm up. `net` may be a `Stepping` of its own."""
     gc.collect()  # Earlier Trainers refer to themselves, and each may hold copies of the model.
-    module = Stepping(net, between_steps)
+    module = net if isinstance(net, Stepping) else Stepping(net, between_steps)
     trainer(*callbacks, max_steps=steps + 4, **options).fit(module)
     return module.times[3:]
 

@@ -13,7 +13,7 @@ from tests.test_docs import blocks
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_the_readme_example_runs_in_a_new_environment(source):
+def test_the_readme_and_the_recipes_run_in_a_new_environment(source):
     if source == "git":
         requirement = f"git+{ROOT.as_uri()}"
     else:
@@ -25,6 +25,9 @@ def test_the_readme_example_runs_in_a_new_environment(source):
     subprocess.run([sys.executable, "-m", "venv", "new"], check=True)
     subprocess.run(["new/bin/pip", "install", "--quiet", requirement], check=True)
     subprocess.run(["new/bin/python", "-c", blocks(ROOT / "README.md", "python")[0]], check=True)
+    Path("recipes").mkdir()
+    recipes = "".join(blocks(ROOT / "docs/recipes.md", "python"))
+    subprocess.run([Path("new/bin/python").absolute(), "-c", recipes], cwd="recipes", check=True)
     report = subprocess.check_output(
         ["new/bin/lightning-snapshot", "inspect", "lightning_logs/version_0/snapshots"], text=True
     )

@@ -31,6 +31,7 @@ def blocks(page, language):
 
 
 @pytest.mark.filterwarnings("ignore:Starting from v1.9.0, `tensorboardX`", "ignore:GPU available but not used")
+@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint")
 @pytest.mark.filterwarnings("ignore:.*overrides the module's StepLR")  # BoringModel has one.
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_examples_of_each_page_run(page):
@@ -65,6 +66,11 @@ def test_the_reference_has_every_public_name_and_argument(name):
     assert {name, *arguments} - {"self"} <= set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
 
 
+@pytest.mark.parametrize("name", lightning_snapshot.__all__)
+def test_every_public_name_has_an_example(name):
+    assert ">>> " in getattr(lightning_snapshot, name).__doc__
+
+
 def run_example(name, *arguments):
     environment = ENV | {"HOME": os.getcwd(), "MASTER_ADDR": "127.0.0.1"}
     command = [sys.executable, "-m", f"examples.{name}", *map(str, arguments)]
@@ -73,10 +79,9 @@ def run_example(name, *arguments):
 
 def test_the_quickstart():
     output = run_example("quickstart", "--epochs=5", "--samples=200")
-    scores = dict(re.findall(r"^(\w+(?: \w+)?) +([\d.]+% +[\d.]+)$", output, re.MULTILINE))
-    assert list(scores) == ["raw weights", "average", *(f"snapshot {cycle}" for cycle in range(1, 6)), "ensemble"]
-    assert scores["raw weights"] == scores["snapshot 5"] != scores["ensemble"]
-    assert os.path.getsize("outputs/learning_rate.png")
+    rows = re.findall(r"^(snapshot \d|last \d|soup|ema)\b", output, re.MULTILINE)
+    assert set(rows) == {*(f"snapshot {n}" for n in range(1, 6)), *(f"last {n}" for n in range(2, 6)), "soup", "ema"}
+    assert os.path.getsize(output.split()[-1])
 
 
 @pytest.fixture

@@ -1,4 +1,7 @@
 import ast
+import re
+import sys
+import tomllib
 
 import pytest
 
@@ -32,3 +35,14 @@ def test_imports_run_downward(layer):
 @pytest.mark.parametrize("file", PURE)
 def test_mathematics_knows_nothing_of_lightning(file):
     assert not {name[0] for name in imports_of(ROOT / "lightning_snapshot" / file)} & {"lightning", "pytorch_lightning"}
+
+
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = {
+        re.split("[<>=]", each)[0].replace("-", "_")
+        for each in project["dependencies"] + extras["plot"] + extras["safetensors"]
+    }
+    used = {name[0] for file in (ROOT / "lightning_snapshot").rglob("*.py") for name in imports_of(file)}
+    assert used - sys.stdlib_module_names - {"lightning_snapshot"} == declared

@@ -115,7 +115,7 @@ ARMS = {
     "published snapshots": snapshots,
     "independent short runs": independent,
     "rewound snapshots": partial(snapshots, rewind=0.5),
-    "distilled": distilled,
+    "distilled": partial(distilled, weight=0.5, temperature=3),
 }
 SINGLE_MODELS = ("one cosine", "step decay")
 TRIALS = {
@@ -125,8 +125,9 @@ TRIALS = {
     "rewound snapshots, 3 cycles by 0.25": partial(snapshots, rewind=0.25, n_cycles=3),
     "rewound snapshots, of the EMA": partial(snapshots, rewind=0.5, source="ema"),
     "rewound snapshots, each taught by the earlier": taught_by_the_earlier,
-    "distilled, at a third of the rate": partial(distilled, rate=1 / 3),
-    "distilled, weight 0.5": partial(distilled, weight=0.5),
-    "distilled, temperature 3": partial(distilled, temperature=3),
-    "distilled, weight 0.5 from 2 cycles": partial(distilled, weight=0.5, n_cycles=2),
+    "distilled, weight 1, temperature 1": distilled,
+    "distilled, the same at a third of the rate": partial(distilled, rate=1 / 3),
+    "distilled, weight 1, temperature 3": partial(distilled, temperature=3),
+    "distilled, weight 0.5, temperature 1": partial(distilled, weight=0.5),
+    "distilled, the same from 2 cycles": partial(distilled, weight=0.5, n_cycles=2),
 }

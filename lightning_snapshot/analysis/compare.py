@@ -87,6 +87,13 @@ def compare(
         device: Where to run; by default the first device of `trainer`, or else where the model is.
         progress: Whether to show progress.
         weights_only: ``False`` opens files that could run code as they load. Use it only on files that you trust.
+
+    Example:
+        >>> snapshots = [{"weight": torch.tensor([[w]])} for w in (1.0, 3.0)]
+        >>> data = [(x, 2 * x) for x in torch.arange(40.0).view(4, 10, 1)]
+        >>> result = compare(nn.Linear(1, 1, bias=False), snapshots, data, task="regression", progress=False)
+        >>> result.winner, result.rows["soup"]["rmse"]
+        ('soup', 0.0)
     """
     if (monitor is None) == (task is None):
         raise ValueError('Give either `monitor`, such as "val_loss", or `task`, such as "multiclass".')

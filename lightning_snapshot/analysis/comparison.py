@@ -33,6 +33,16 @@ class Comparison(Table):
         winner: The best candidate. With `task`, that is the baseline unless another clearly beats it.
         greedy: With `task`, the numbers, from 1, of the snapshots that the greedy search picks on all the data.
         expected: With `task`, the figures of picking the lowest loss, on samples that the pick did not see.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from lightning_snapshot import compare
+        >>> snapshots = [{"weight": torch.tensor([[w]])} for w in (1.0, 3.0)]
+        >>> data = [(x, 2 * x) for x in torch.arange(40.0).view(4, 10, 1)]
+        >>> result = compare(nn.Linear(1, 1, bias=False), snapshots, data, task="regression", progress=False)
+        >>> result.rows["last 2"]["cost"], result.state_dict()["weight"]
+        (2, tensor([[2.]]))
     """
 
     winner: str

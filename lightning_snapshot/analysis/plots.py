@@ -21,7 +21,16 @@ def panels(count: int, width: float = 4.4) -> tuple[Figure, list[Axes]]:
 
 
 def plot_learning_rate(cycles: SnapshotEnsembleCallback) -> Figure:
-    """Draw the learning rate of a run's finished cycles, with a mark at each snapshot."""
+    """Draw the learning rate of a run's finished cycles, with a mark at each snapshot.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning import Trainer
+        >>> from lightning_snapshot import SnapshotEnsembleCallback
+        >>> cycles = SnapshotEnsembleCallback(n_cycles=2)
+        >>> Trainer(max_steps=8, callbacks=[cycles], barebones=True).fit(BoringModel())
+        >>> plot_learning_rate(cycles).savefig("rates.png")
+    """
     rates, snapshots = cycles.learning_rates(), cycles.snapshots
     if not snapshots:
         raise ValueError("No cycle has finished yet. Plot after `fit`.")

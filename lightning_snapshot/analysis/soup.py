@@ -45,6 +45,12 @@ def recalibrate_batchnorm(model: nn.Module, dataloader: Iterable[Any], *, unpack
         model: The model. Its mode is left as it was.
         dataloader: Training data. It goes through a LightningModule's batch transfer hooks.
         unpack: Gives a batch's ``(inputs, labels)``, if its layout is unusual.
+
+    Example:
+        >>> model = nn.BatchNorm1d(1)
+        >>> recalibrate_batchnorm(model, [torch.tensor([[1.0], [3.0]])])
+        >>> model.running_mean
+        tensor([2.])
     """
     recalibrate(model, dataloader, unpack, None)
 

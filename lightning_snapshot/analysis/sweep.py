@@ -22,6 +22,10 @@ class Sweep(Table):
     Attributes:
         rows: For each width, what the module logged.
         profile_errors: For each width, how well its weighting of the steps could be matched.
+
+    Example:
+        >>> Sweep({0.05: {"loss": 0.4}, 0.1: {"loss": 0.3}}, profile_errors={0.05: 0.0, 0.1: 0.0}).best("loss")
+        0.1
     """
 
     def __init__(self, rows: Mapping[float, Mapping[str, float]], profile_errors: Mapping[float, float]) -> None:
@@ -77,6 +81,20 @@ def sweep_ema(
         step: As for `reconstruct_ema`.
         trainer: The Trainer to validate with; by default one on one device that writes nothing.
         weights_only: As for `reconstruct_ema`.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning import Trainer
+        >>> from lightning_snapshot import PostHocEMACallback
+        >>> posthoc = PostHocEMACallback(save_every_n_steps=4)
+        >>> Trainer(max_steps=32, callbacks=[posthoc], barebones=True).fit(BoringModel())
+        >>> class Logging(BoringModel):
+        ...     def validation_step(self, batch):
+        ...         self.log("loss", self.step(batch))
+        >>> quiet = Trainer(devices=1, logger=False, enable_progress_bar=False)
+        >>> sweep = sweep_ema(Logging(), posthoc.folder, sigma_rels=[0.05, 0.1], trainer=quiet)
+        >>> list(sweep.rows), list(sweep.rows[0.1])
+        ([0.05, 0.1], ['loss'])
     """
     errors = {
         float(width): profile_error(dirpath, sigma_rel=width, step=step, weights_only=weights_only)

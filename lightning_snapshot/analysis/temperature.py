@@ -31,6 +31,13 @@ def fit_temperature(
 
     The arguments are as for `compare`. The predicted classes do not change. With a `target`, it must be the
     submodule that gives the final logits.
+
+    Example:
+        >>> import torch
+        >>> ensemble = SnapshotEnsembleModule(torch.nn.Linear(1, 1, bias=False), [{"weight": torch.ones(1, 1)}])
+        >>> logits, labels = torch.full((4, 1), math.log(9)), torch.tensor([1, 1, 1, 0])  # 90% sure, and 75% right.
+        >>> round(fit_temperature(ensemble, [(logits, labels)], task="binary"), 3)
+        2.0
     """
     choice("task", task, ("multiclass", "binary", "multilabel"))
     slopes = np.zeros_like(_LOG_TEMPERATURES)

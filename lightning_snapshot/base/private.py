@@ -40,6 +40,15 @@ DispatchMode = TorchDispatchMode
 # A block whose operators no such mode sees, and which torch.export therefore does not record.
 unobserved = _disable_current_modes
 
+# Whether a tensor stands for a batch of values inside `vmap`. It has no memory of its own to look at.
+is_batched = torch._C._functorch.is_batchedtensor
+
+# Whether code runs inside `vmap`, `jacrev` or another of `torch.func`'s transforms.
+is_inside_a_transform = torch._C._are_functorch_transforms_active
+
+# Whether `vmap` warns of each operator that it has to run in a loop.
+warn_of_looping_operators = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+
 # What `module(...)` calls: the method that runs the hooks and `forward`, unless `module.compile()` has set the other.
 CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from lightning_snapshot.base.copy_on_write import Alias, CopyOnWrite, ParameterAlias
+from lightning_snapshot.base.private import is_batched
 
 _PLAIN = frozenset({Tensor, Parameter, Alias, ParameterAlias, CopyOnWrite})
 
@@ -20,7 +21,7 @@ def is_fractional(value: object) -> bool:
 
 def is_plain(value: Any) -> bool:
     """Whether `value` is a dense tensor of one of torch's own classes."""
-    return type(value) in _PLAIN and value.layout == torch.strided and not value.is_quantized
+    return type(value) in _PLAIN and value.layout == torch.strided and not (value.is_quantized or is_batched(value))
 
 
 def can_be_written(tensor: Tensor) -> bool:

@@ -16,8 +16,6 @@ from lightning_snapshot.storage.formats import FORMAT, HEADER
 from lightning_snapshot.storage.importers import is_a_model_folder, load_weights
 from lightning_snapshot.storage.sources import resolve
 
-DTYPES = ("float16", "bfloat16", "float32", "float64")
-
 
 def export(
     *,

@@ -46,6 +46,13 @@ class SnapshotEnsembleCallback(RecordingCallback):
         source: Capture the raw weights, or the average of the Trainer's `EMACallback`.
         save_frozen: Whether the files hold parameters that were never trained.
         optimizer_idx: Drive, and rewind, only this optimizer.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> cycles = SnapshotEnsembleCallback(n_cycles=3, rewind=0.5)
+        >>> Trainer(max_steps=12, callbacks=[cycles], barebones=True).fit(BoringModel())
+        >>> [snapshot.step for snapshot in cycles.snapshots]
+        [4, 8, 12]
     """
 
     def __init__(

@@ -45,6 +45,13 @@ class EMACallback(Averaging, LeadingCallback):
         optimizer_idx: Count only this optimizer's steps.
         shard: Under DDP, keep 1/N of the shadow on each rank. Every rank must then join in reading it.
         name: Tells apart several averages in one Trainer.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> model, ema = BoringModel(), EMACallback(decay=0.999)
+        >>> Trainer(max_steps=5, callbacks=[ema], barebones=True).fit(model)
+        >>> ema.num_updates, torch.equal(model.layer.bias, ema.averaged_state_dict()["layer.bias"])
+        (5, True)
     """
 
     def __init__(

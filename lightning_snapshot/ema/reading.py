@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_snapshot.base.modes import unmerged
 from lightning_snapshot.base.names import clean, listed
+from lightning_snapshot.base.structure import map_tensors
 from lightning_snapshot.base.tensors import identity, is_plain, same
 from lightning_snapshot.ema.average import Average, Which
 from lightning_snapshot.ema.index import TensorIndex
@@ -63,6 +64,8 @@ def _copy(state: dict[str, Any], replacements: Mapping[str, Stored], device: str
     for key, value in state.items():
         if not is_plain(value):
             result[key] = copy.deepcopy(value)
+            if device:
+                result[key] = map_tensors(lambda tensor: tensor.to(device), result[key])
             continue
         if (tie := identity(value)) not in copies:
             source = replacements[key].whole() if key in replacements else value.detach()

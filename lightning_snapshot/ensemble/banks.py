@@ -1,7 +1,7 @@
 """The members' tensors, held as modules so that `.to`, `state_dict` and the Trainer's precision reach them."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.divergence import Divergence
 from lightning_snapshot.base.names import STATISTICS
-from lightning_snapshot.base.tensors import same
+from lightning_snapshot.base.tensors import identity, is_plain, same
 from lightning_snapshot.ensemble.places import Place, Places
 from lightning_snapshot.storage.sources import Source, load
 
@@ -47,6 +47,24 @@ class Bank(nn.Module):
 def staying_on(home: torch.device | None, convert: Conversion) -> Conversion:
     """`convert`, or only what it does to the dtype if there is a `home`."""
     return convert if home is None else lambda tensor: tensor.to(home, convert(tensor.new_empty(0)).dtype)
+
+
+def stack_in_place(banks: Sequence[Bank], earlier: Mapping[Place, Tensor]) -> dict[Place, Tensor]:
+    """Move the banks' tensors for each place into one stack, unless they are still in the `earlier` one."""
+    members, stacks = [bank.values() for bank in banks], {}
+    for place in members[0]:
+        tensors, stack = [values[place] for values in members], earlier.get(place)
+        if len({tensor.shape for tensor in tensors}) > 1 or not all(map(is_plain, tensors)):
+            raise ValueError(
+                f"`vectorize=True` cannot stack the members' {place.name}, which is sparse, quantized or of "
+                "different shapes. Use `vectorize=False`."
+            )
+        if stack is None or list(map(identity, tensors)) != list(map(identity, stack)):
+            stack = torch.stack([tensor.detach() for tensor in tensors])
+            for tensor, values in zip(tensors, stack, strict=True):
+                tensor.data = values
+        stacks[place] = stack
+    return stacks
 
 
 def _key(place: Place) -> str:

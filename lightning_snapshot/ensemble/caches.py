@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_snapshot.base.private import is_batched
 from lightning_snapshot.base.structure import reachable_tensors
 from lightning_snapshot.base.tensors import is_fractional, same
 from lightning_snapshot.ensemble.per_member import Each
@@ -27,16 +28,21 @@ def is_a_cache(value: Any) -> bool:
 
 def joined(caches: Sequence[Any]) -> Any:
     """The one cache that stands for the members'."""
-    return caches[0] if len(caches) == 1 else Each(caches, _PROBLEM)
+    return caches[0] if all(cache is caches[0] for cache in caches) else Each(caches, _PROBLEM)
 
 
-def divide(cache: Any, count: int) -> None:
-    """Turn the caller's empty cache into one that stands for a copy for each member."""
+def refuse_filled(cache: Any) -> None:
+    """Raise if the caller's cache holds one model's values."""
     if any(is_fractional(tensor) and tensor.any() for tensor in reachable_tensors(cache)):
         raise RuntimeError(
             f"This {type(cache).__name__} was filled by one model, and each member needs its own. Pass an empty cache, "
             "or one that the ensemble has filled."
         )
+
+
+def divide(cache: Any, count: int) -> None:
+    """Turn the caller's empty cache into one that stands for a copy for each member."""
+    refuse_filled(cache)
     copies = [copy.deepcopy(cache) for _ in range(count)]
     vars(cache).clear()
     object.__setattr__(cache, "__class__", Each)
@@ -58,8 +64,13 @@ def refuse_lost_writes(module: nn.Module, name: int | str, given: Any, used: Any
     if isinstance(name, int):
         name = [*inspect.signature(module.forward).parameters, *["*args"] * (name + 1)][name]
     is_suspect = not before or _CACHE_NAME.search(f"{name} {type(given).__name__}")
-    if is_suspect and (len(before) != len(now) or not all(map(same, now, before, strict=True))):
+    if is_suspect and (len(before) != len(now) or not all(map(_is_unchanged, now, before, strict=True))):
         raise RuntimeError(
             f"`forward` writes to its argument `{name}`, a cache that members can neither share nor hand back. "
             "Have `forward` return the cache beside its output, or call it without one."
         )
+
+
+def _is_unchanged(now: Tensor, before: Tensor) -> bool:
+    """A batched tensor cannot be compared. If it was one before, it is an earlier call's output, and so no cache."""
+    return is_batched(before) or (not is_batched(now) and same(now, before))

@@ -21,6 +21,7 @@ from lightning_snapshot.ensemble.merging import Carry, Merger
 from lightning_snapshot.ensemble.outputs import stack
 from lightning_snapshot.ensemble.sums import copied
 from lightning_snapshot.ensemble.team import FirstCall, Team
+from lightning_snapshot.ensemble.vectorized import Run, Vectorized
 
 _APPLIED: dict[int, object] = {}  # By the `id` of each model that is a front, whose front it is.
 
@@ -45,6 +46,7 @@ class Calls(NotCopied):
         merger: The user's rules.
         targets: The keys of the targets.
         early_exit: The margin at which to stop.
+        vectorized: Runs all members at once, if the user has asked for that.
 
     Attributes:
         observer: Called with the members' stacked outputs of each averaged call.
@@ -52,25 +54,26 @@ class Calls(NotCopied):
     """
 
     def __init__(
-        self, layout: Layout, team: Team, merger: Merger, targets: Sequence[int], early_exit: float | None
+        self,
+        layout: Layout,
+        team: Team,
+        merger: Merger,
+        targets: Sequence[int],
+        early_exit: float | None,
+        vectorized: Vectorized | None = None,
     ) -> None:
-        self.team, self.targets, self._layout, self._merger, self._early_exit = (
-            team,
-            targets,
-            layout,
-            merger,
-            early_exit,
-        )
+        self.team, self.targets, self.vectorized = team, targets, vectorized
+        self._layout, self._merger, self._early_exit = layout, merger, early_exit
         self.observer: Callable[[Any], None] | None = None
         self.passes_features = False
 
     def with_team(self, team: Team) -> Calls:
-        """The same calls, on other members."""
+        """The same calls, on other members, which run one at a time."""
         return Calls(self._layout, team, self._merger, self.targets, self._early_exit)
 
     def with_merger(self, merger: Merger) -> Calls:
         """The same calls, merged by other rules."""
-        return Calls(self._layout, self.team, merger, self.targets, self._early_exit)
+        return Calls(self._layout, self.team, merger, self.targets, self._early_exit, self.vectorized)
 
     def averaged(self, key: int, inputs: Inputs, merge: Merge | None = None) -> Any:
         """The members' outputs from the module with this key, merged by `merge` or else by the user's rules."""
@@ -79,12 +82,15 @@ class Calls(NotCopied):
         is_watched = is_eager or is_recording_python()
         if is_watched:
             team.before_call()
+        # A graph has no Python left to save, and a transform of the user's would change the batched tensors' meaning.
+        vectorized = self.vectorized if self.vectorized and is_eager and not private.is_inside_a_transform() else None
         try:
-            result = self._merged(key, inputs, first, merge)
+            run = vectorized.run(key, inputs, first) if vectorized else partial(team.run, key, inputs, first)
+            result = self._merged(key, run, inputs, first, merge)
         except BaseException:
             team.after_failure()
             raise
-        if is_watched:
+        if is_watched and not vectorized:
             team.after_call()
         if first:
             team.mark_audited(first)
@@ -118,8 +124,8 @@ class Calls(NotCopied):
             if can_generate(layer) and not involved.isdisjoint(map(id, layer.modules())):
                 make_generate(front, key, self._merger, self.averaged)
 
-    def _merged(self, key: int, inputs: Inputs, first: FirstCall | None, merge: Merge | None) -> Any:
-        run, merger = partial(self.team.run, key, inputs, first), self._merger
+    def _merged(self, key: int, run: Run, inputs: Inputs, first: FirstCall | None, merge: Merge | None) -> Any:
+        merger = self._merger
         if merge:
             return merge(run, inputs)
         if self._early_exit:
@@ -151,14 +157,14 @@ class Calls(NotCopied):
         )
         return Carry(prediction=True, target=name)
 
-    def _observed(self, run: Callable[[int], Any]) -> Callable[[int], Any]:
+    def _observed(self, run: Run) -> Run:
         if not self.observer:
             return run
         outputs = self._all_outputs(run)
         self.observer(stack(outputs))
         return outputs.__getitem__
 
-    def _all_outputs(self, run: Callable[[int], Any]) -> list[Any]:
+    def _all_outputs(self, run: Run) -> list[Any]:
         return [copied(run(index)) for index in range(len(self.team.members))]
 
     def _models_own_tensors(self) -> Mapping[str, Tensor]:

@@ -16,7 +16,7 @@ from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.names import clean, listed, modules_by_name
 from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.base.tensors import is_fractional, is_plain, is_recording_python, is_tracing
-from lightning_snapshot.ensemble.banks import Bank, Conversion, read_members, staying_on
+from lightning_snapshot.ensemble.banks import Bank, Conversion, read_members, stack_in_place, staying_on
 from lightning_snapshot.ensemble.calls import Calls, applier_of
 from lightning_snapshot.ensemble.carried import as_means
 from lightning_snapshot.ensemble.generation import find_generator
@@ -29,6 +29,7 @@ from lightning_snapshot.ensemble.runner import Kind, Runner
 from lightning_snapshot.ensemble.skeleton import Skeleton
 from lightning_snapshot.ensemble.team import Team
 from lightning_snapshot.ensemble.tracing import Tracing
+from lightning_snapshot.ensemble.vectorized import Vectorized
 from lightning_snapshot.storage.sources import Source
 
 type Target = str | nn.Module
@@ -66,6 +67,7 @@ class Ensemble(nn.Module, NotCopied):
         offload: bool,
         early_exit: float | None,
         guarding: bool,
+        vectorize: bool,
     ) -> None:
         super().__init__()
         if applier_of(model) is not None:
@@ -84,7 +86,8 @@ class Ensemble(nn.Module, NotCopied):
             tensors = (item for item in (*shared.items(), *own[0].items()) if is_fractional(item[1]))
             like = next((places.converted(place, value.new_empty(0)) for place, value in tensors), torch.empty(0))
         self.merger, self.targets, self._model, self._extra_layers = merger, targets, (model,), places.extra
-        self._offload, self._early_exit, self._guarding = offload, early_exit, guarding
+        self._offload, self._early_exit, self._guarding, self._vectorize = offload, early_exit, guarding, vectorize
+        del own  # Stacking frees each of these tensors in turn.
         self._build(template, (like.device, vars(model).get(private.DTYPE, like.dtype)))
         self.register_state_dict_post_hook(_add_extra_state)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_take_extra_state)  # type: ignore[no-untyped-call]
@@ -189,9 +192,11 @@ class Ensemble(nn.Module, NotCopied):
         model, targets = self.model, list(map(id, self.targets.values()))
         self._layout = Layout(model, frozenset(self._own[0].places), self._extra_layers)
         self._skeleton = Skeleton(model, modules_but_metrics(model))
+        stacks = stack_in_place(self._own, {}) if self._vectorize else {}
         members = list(map(partial(Member.built, self._layout, template), self._sources(), self._extras, strict=True))
         self._team = Team(self._layout, members, self._homes)
-        self.calls = Calls(self._layout, self._team, self.merger, targets, self._early_exit)
+        vectorized = Vectorized(self._layout, self._team, stacks) if stacks else None
+        self.calls = Calls(self._layout, self._team, self.merger, targets, self._early_exit, vectorized)
         self._runner = Runner(self._layout, self.calls, self._skeleton, kind, guarding=self._guarding)
         self._place_members(None)
         # A module made for a sampler may have no `forward`. Calling the ensemble then calls its target.
@@ -230,6 +235,7 @@ class Ensemble(nn.Module, NotCopied):
 
         like, before = fn(torch.empty(0, device=self.kind[0], dtype=self.kind[1])), memory()
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._restack()
         if (like.device, like.dtype) != self.kind or memory() != before:
             with self._runner.changing():
                 self._runner.kind = like.device, like.dtype
@@ -241,10 +247,15 @@ class Ensemble(nn.Module, NotCopied):
     @torch.inference_mode(False)
     def _reload(self) -> None:
         self._team.damage = None
+        self._restack()
         with self._runner.changing():
             for member, sources, extra in zip(self._team.members, self._sources(), self._extras, strict=True):
                 member.read(sources, extra, None)
             self._place_members(None)
+
+    def _restack(self) -> None:
+        if vectorized := self.calls.vectorized:
+            vectorized.stacks = stack_in_place(self._own, vectorized.stacks)
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_edits()

@@ -40,6 +40,7 @@ class _EnsembleModule(ModelHooks):
         devices: Sequence[str | int | torch.device] | None = None,
         offload: bool = False,
         early_exit: float | None = None,
+        vectorize: bool = False,
         outside_target: Literal["error", "newest"] = "error",
         predict_uncertainty: Task | None = None,
         weights_only: bool = True,
@@ -56,6 +57,8 @@ class _EnsembleModule(ModelHooks):
             )
         if early_exit is not None and (average != "softmax" or predict_uncertainty):
             raise arguments.invalid("early_exit", early_exit, 'set only with average="softmax" and no uncertainty')
+        if arguments.flag("vectorize", vectorize) and (devices or offload or early_exit):
+            raise arguments.invalid("vectorize", vectorize, "left out with `devices`, `offload` or `early_exit`")
         if weights is not None and callable(average):
             raise arguments.invalid("weights", weights, "left out when `average` is a callable, which gets no weights")
         if class_dim is not None and type(class_dim) is not int:
@@ -76,11 +79,13 @@ class _EnsembleModule(ModelHooks):
             offload=arguments.flag("offload", offload),
             early_exit=None if early_exit is None else arguments.number("early_exit", early_exit, "(0, 1)"),
             guarding=arguments.choice("outside_target", outside_target, ("error", "newest")) == "error",
+            vectorize=vectorize,
         )
         self._settings = {
             "devices": list(map(str, homes)) or None,
             "offload": offload,
             "early_exit": early_exit,
+            "vectorize": vectorize,
             "outside_target": outside_target,
             "predict_uncertainty": predict_uncertainty,
         }
@@ -204,9 +209,16 @@ class SnapshotEnsembleModule(_EnsembleModule, pl.LightningModule, metaclass=ABCM
         devices: Devices to spread the members over.
         offload: Keep the members on the host, and bring in one at a time.
         early_exit: With ``"softmax"``, stop for a sample once its two best classes are this far apart.
+        vectorize: Run the members as one batched call. It is quicker on small batches; some models cannot.
         outside_target: What a step gets if it uses, outside the averaged call, weights that differ between members.
         predict_uncertainty: A task. `predict_step` then returns its result paired with an `Uncertainty`.
         weights_only: ``False`` opens files that could run code as they load. Use it only on files that you trust.
+
+    Example:
+        >>> snapshots = [{"weight": torch.tensor([[w]])} for w in (1.0, 3.0)]
+        >>> ensemble = SnapshotEnsembleModule(nn.Linear(1, 1, bias=False), snapshots)
+        >>> ensemble(torch.tensor([[10.0]]))
+        tensor([[20.]])
     """
 
     if not TYPE_CHECKING:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.names import listed
-from lightning_snapshot.base.replica import alias_of
+from lightning_snapshot.base.replica import Layers, alias_of
 from lightning_snapshot.base.structure import map_tensors, tensors_in
 from lightning_snapshot.base.tensors import is_tracing
 from lightning_snapshot.ensemble.audit import MODEL, Audit, SharedWrite, noticing_randomness
@@ -51,6 +51,16 @@ class Team(NotCopied):
         self.audited: dict[Hashable, set[Hashable]] = {}
         self._front: Front | None = None
         self._has_changed = False
+
+    @property
+    def callers_layers(self) -> Layers:
+        """The modules to which a function or a module among a call's arguments refers."""
+        return self._front.layers if self._front else self._layout.layers
+
+    @property
+    def newest_watch(self) -> Watch:
+        """The state of the newest member in this series. It is another object whenever that has changed."""
+        return self._watch
 
     def with_members(self, members: list[Member]) -> Team:
         """A team like this one."""
@@ -168,8 +178,7 @@ class Team(NotCopied):
 
     def _inputs_for(self, inputs: Inputs, index: int) -> Inputs:
         def rebind(code: Any) -> Any:
-            source = self._front.layers if self._front else self._layout.layers
-            return self.members[index].copier(source, index, alias_of).rebound(code)
+            return self.members[index].copier(self.callers_layers, index, alias_of).rebound(code)
 
         return copy_for(inputs, index, len(self.members), self.homes[index], rebind)
 

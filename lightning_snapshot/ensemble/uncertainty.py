@@ -24,6 +24,10 @@ class Uncertainty(NamedTuple):
         mutual_information: That less the members' mean entropy: the doubt that comes from their differences.
         disagreement: The members' standard deviation: of the predicted class's probability, or of the predicted
             value. It leaves out the noise in the data, so it is far too narrow to be an interval.
+
+    Example:
+        >>> uncertainty(torch.tensor([[1.0], [3.0]]), task="regression")  # Two members, one sample.
+        Uncertainty(entropy=None, mutual_information=None, disagreement=tensor([1.]))
     """
 
     entropy: Tensor | None

@@ -20,7 +20,7 @@ from lightning_snapshot.base.tensors import is_plain
 
 ABSENT = sentinel("ABSENT")
 
-_LONG = 256  # Of a longer container, such as a vocabulary or a list of outputs, only the length is watched.
+_LONG = 256  # In a longer container, such as a vocabulary or a list of outputs, what each item holds is not watched.
 _HOOKS_AND_CHILDREN = (private.CHILDREN, *private.FORWARD_HOOKS, *private.HOOK_OPTIONS)
 _TENSORS = (private.PARAMETERS, private.BUFFERS)
 _INTERNAL = private.MODULE_ATTRIBUTES - {"training"}
@@ -103,6 +103,15 @@ class _Container(NamedTuple):
     holder: Any
     before: Any  # A dict or a list of what it held.
 
+    def has_its_items(self) -> bool:
+        """Whether it holds the very objects that it held, given that it has as many."""
+        holder, before = self.holder, self.before
+        if isinstance(holder, dict):
+            return all(
+                map(is_, chain(dict.keys(holder), dict.values(holder)), chain(before, before.values()), strict=True)
+            )
+        return all(map(is_, holder, before, strict=True))
+
     def changed_keys(self) -> list[Any]:
         holder, before = self.holder, self.before
         if isinstance(holder, dict):
@@ -139,13 +148,14 @@ class _Check:
         return cls(map(list, map(chain.from_iterable, zip(*(check.columns for check in checks), strict=True))))
 
     def holds(self) -> bool:
-        holders, keys, values, containers, lengths, tensors, addresses, versions = self.columns
+        holders, keys, values, containers, lengths, tensors, addresses, versions, long = self.columns
         try:
             return (
                 list(map(len, containers)) == lengths
                 and all(map(is_, map(getitem, holders, keys, strict=True), values, strict=True))
                 and list(map(Tensor.data_ptr, tensors)) == addresses
                 and list(map(private.version, tensors)) == versions
+                and all(map(_Container.has_its_items, long))
             )
         except LookupError:
             return False
@@ -158,7 +168,7 @@ class _LayerRecord:
         self.containers: list[_Container] = []
         self.tensors: list[_Tensor] = []
         self._entries: list[tuple[Any, Any, Any]] = []
-        self._seen = seen
+        self._seen, self._long = seen, list[_Container]()
         attributes = vars(layer)
         self._add((), attributes, [item for item in attributes.items() if item[0] not in skipped])
         for name in _HOOKS_AND_CHILDREN:
@@ -172,6 +182,7 @@ class _LayerRecord:
                 *([entry[column] for entry in self._entries] for column in range(3)),
                 *(sized, list(map(len, sized))),
                 *(tensors, [each.address for each in self.tensors], [each.version for each in self.tensors]),
+                self._long,
             ]
         )
 
@@ -202,6 +213,7 @@ class _LayerRecord:
                 return
             if len(holder) > _LONG or isinstance(holder, set):
                 self._add((*path, key), holder, ())
+                self._long += self.containers[-1:] * (not isinstance(holder, tuple))
             else:
                 self._add((*path, key), holder, dict.items(holder) if isinstance(holder, dict) else enumerate(holder))
 
@@ -261,6 +273,14 @@ class Watch:
         """The dense tensors that the modules held."""
         for layer, record in self._records.items():
             yield from ((Address(layer, each.path, each.key), each.tensor) for each in record.tensors)
+
+    def entries(self) -> Iterator[tuple[Address, Any]]:
+        """Each value that the modules held, or that their containers did."""
+        for layer, record in self._records.items():
+            for path, _, before in record.containers:
+                skipped = self._skipped_slots.get(layer, ()) if path and path[0] in _TENSORS else ()
+                items = before.items() if isinstance(before, dict) else enumerate(before)
+                yield from ((Address(layer, path, key), value) for key, value in items if key not in skipped)
 
     def renewed(self, layers: Iterable[int] | None = None) -> Watch:
         """A watch that has the present state of these layers, by default of all that have changed."""

@@ -29,6 +29,14 @@ class PostHocEMACallback(RecordingCallback):
         sigma_rels: The widths to track, as shares of the run.
         save_every_n_steps: The interval between files. One more is written when training ends.
         dirpath: A folder or fsspec URL; by default a new ``posthoc`` folder in the Trainer's log directory.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> import os
+        >>> posthoc = PostHocEMACallback(save_every_n_steps=4)
+        >>> Trainer(max_steps=32, callbacks=[posthoc], barebones=True).fit(BoringModel())
+        >>> len(os.listdir(posthoc.folder))
+        8
     """
 
     def __init__(
@@ -108,6 +116,10 @@ class PostHocEMACallback(RecordingCallback):
             self._save(trainer, finished=True)
         super().on_train_end(trainer, pl_module)
 
+    @property
+    def _place(self) -> int:
+        return -1  # The last save must have freed its memory before the averages copy the raw weights.
+
     def _steps_done(self, trainer: Trainer) -> int:
         return self._averages[0].num_averaged_steps
 
@@ -118,6 +130,7 @@ class PostHocEMACallback(RecordingCallback):
 
     def _save(self, trainer: Trainer, *, finished: bool) -> None:
         assert self._series
+        self._series.writer.wait()  # That frees the last save's copies.
         progress, step, contents = self._progress, self._step(), None
         states = [plain_state_dict(complete_state_dict(each._current(), "ema", "cpu")) for each in self._averages]
         number = progress["saves"] + (step > progress["step"])  # A save of the same step only marks the end.
@@ -128,4 +141,4 @@ class PostHocEMACallback(RecordingCallback):
             elsewhere = {key: mark[0] for key, mark in stored.items() if mark[0] != number}
             contents = {"averages": states, HEADER: {"sigma_rels": self.sigma_rels, "stored_in": elsewhere}}
         progress.update(saves=number, step=step, finished=finished)
-        self._series.add(number, step, contents, finished=finished)
+        self._series.add(number, step, contents, finished=finished, is_a_copy=True)

@@ -60,7 +60,17 @@ def _fit(dirpath: Saves, sigma_rel: float, step: int | None, weights_only: bool)
 
 
 def profile_error(dirpath: Saves, *, sigma_rel: float, step: int | None = None, weights_only: bool = True) -> float:
-    """The relative L2 error with which `reconstruct_ema` can match this width's weighting of the steps."""
+    """The relative L2 error with which `reconstruct_ema` can match this width's weighting of the steps.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning import Trainer
+        >>> from lightning_snapshot import PostHocEMACallback
+        >>> posthoc = PostHocEMACallback(save_every_n_steps=4)
+        >>> Trainer(max_steps=32, callbacks=[posthoc], barebones=True).fit(BoringModel())
+        >>> profile_error(posthoc.folder, sigma_rel=0.08) < 0.05
+        True
+    """
     return _fit(dirpath, sigma_rel, step, weights_only).error
 
 
@@ -74,6 +84,15 @@ def reconstruct_ema(
         sigma_rel: The width, as a share of the run.
         step: The number of steps done; by default that of the last save.
         weights_only: ``False`` opens files that could run code as they load.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning import Trainer
+        >>> from lightning_snapshot import PostHocEMACallback
+        >>> posthoc = PostHocEMACallback(save_every_n_steps=4)
+        >>> Trainer(max_steps=32, callbacks=[posthoc], barebones=True).fit(BoringModel())
+        >>> BoringModel().load_state_dict(reconstruct_ema(posthoc.folder, sigma_rel=0.08))
+        <All keys matched successfully>
     """
     saves, coefficients, error = _fit(dirpath, sigma_rel, step, weights_only)
     message = (

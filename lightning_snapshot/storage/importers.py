@@ -43,6 +43,16 @@ def load_weights(
         which: The average or the raw weights. It is an error if the file does not hold them.
         name: Which average, where a file has several.
         weights_only: ``False`` opens a file that could run code as it loads. Use it only on files that you trust.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning import Trainer
+        >>> from lightning_snapshot import EMACallback
+        >>> trainer = Trainer(max_steps=5, callbacks=[EMACallback()], barebones=True)
+        >>> trainer.fit(BoringModel())
+        >>> trainer.save_checkpoint("last.ckpt")
+        >>> BoringModel().load_state_dict(load_weights("last.ckpt", "raw"))
+        <All keys matched successfully>
     """
     choice("which", which, ("ema", "raw"))
     found = holdings_at(path, name, weights_only=flag("weights_only", weights_only))

@@ -85,6 +85,7 @@ class Series:
         finished: bool | None,
         keep_last: int | None = None,
         check: Callable[[dict[str, Any]], None] = lambda _: None,
+        is_a_copy: bool = False,
     ) -> None:
         """Start writing the next file.
 
@@ -95,6 +96,7 @@ class Series:
             finished: Whether it is the last that the run plans, or ``None`` if there is no plan.
             keep_last: How many files to keep.
             check: Called in the background with a copy of `contents`. If it raises, nothing is written or deleted.
+            is_a_copy: Whether `contents` is such a copy already.
         """
         self._serial += 1
         name = f"{self.label}{number:03d}-step{step}-{self.run}-{self._serial}.ckpt"
@@ -114,7 +116,8 @@ class Series:
 
         header = {"format": FORMAT, "run": self.run, self.label: number, "step": step, "serial": self._serial}
         header |= {"follows": [name_of(each.path) for each in kept[:-1]], "beside": self.beside, "finished": finished}
-        self.writer.write(every[-1].path, {**contents, HEADER: header | contents.get(HEADER, {})}, check, take_note)
+        contents = {**contents, HEADER: header | contents.get(HEADER, {})}
+        self.writer.write(every[-1].path, contents, check, take_note, is_a_copy=is_a_copy)
 
     def state(self) -> dict[str, Any]:
         """Plain data that names only whole files."""

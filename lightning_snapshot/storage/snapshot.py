@@ -26,6 +26,16 @@ class Snapshot:
         cycle: The cycle, from 1.
         step: The number of steps done.
         path: The file, as a local path or a URL.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning import Trainer
+        >>> from lightning_snapshot import SnapshotEnsembleCallback
+        >>> cycles = SnapshotEnsembleCallback(n_cycles=2)
+        >>> Trainer(max_steps=8, callbacks=[cycles], barebones=True).fit(BoringModel())
+        >>> newest = cycles.snapshots[-1]
+        >>> newest.cycle, newest.step, list(newest.state_dict())
+        (2, 8, ['layer.weight', 'layer.bias'])
     """
 
     cycle: int

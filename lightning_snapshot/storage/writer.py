@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_snapshot.base.private import foreach_copy_
 from lightning_snapshot.base.structure import map_tensors
 from lightning_snapshot.base.tensors import identity, is_plain
 from lightning_snapshot.storage.files import write_whole
@@ -25,11 +26,20 @@ class Writer:
         return Writer, ()
 
     def write(
-        self, path: str, contents: dict[str, Any], check: Callable[[dict[str, Any]], None], then: Callable[[], None]
+        self,
+        path: str,
+        contents: dict[str, Any],
+        check: Callable[[dict[str, Any]], None],
+        then: Callable[[], None],
+        *,
+        is_a_copy: bool = False,
     ) -> None:
-        """Start writing `contents` as they are now. In the background, `check` runs first and `then` last."""
+        """Start writing `contents` as they are now. In the background, `check` runs first and `then` last.
+
+        `is_a_copy` says that they are on the host, and that nothing will change them.
+        """
         self.wait()
-        staged = self._staged(contents)
+        staged = contents if is_a_copy else self._staged(contents)
 
         def work() -> None:
             check(staged)
@@ -60,19 +70,22 @@ class Writer:
     def _staged(self, contents: dict[str, Any]) -> dict[str, Any]:
         spare, self._buffers = iter(self._buffers), []
         staged: dict[Hashable, Tensor] = {}
+        sources: list[Tensor] = []
 
         def stage(tensor: Tensor) -> Tensor:
             if not is_plain(tensor):
                 return copy.deepcopy(tensor).cpu()
-            key = identity(tensor)
-            if key not in staged:
+            if (buffer := staged.get(key := identity(tensor))) is None:
                 buffer = next(spare, None)
-                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                if buffer is None or buffer.dtype is not tensor.dtype or buffer.shape != tensor.shape:
                     buffer = torch.empty_like(tensor, device="cpu")
-                staged[key] = buffer.copy_(tensor)
-                self._buffers.append(buffer)
-            return staged[key]
+                staged[key] = buffer
+                sources.append(tensor)
+            return buffer
 
         with torch.no_grad():
             result: dict[str, Any] = map_tensors(stage, contents)
+            self._buffers = list(staged.values())
+            if sources:
+                foreach_copy_(self._buffers, sources)  # It returns when all has arrived, so training may go on.
         return result

@@ -13,7 +13,7 @@ from lightning_snapshot import EMACallback, PostHocEMACallback, PowerFunction, S
 from lightning_snapshot.cli.main import main
 from tests.ensemble.test_generation import gpt2
 from tests.ensemble.test_steps import TOKENS
-from tests.support import Net, Trace, assert_near, assert_same, average_of, mean_of, read, trainer, warm
+from tests.support import ENV, Net, Trace, assert_near, assert_same, average_of, mean_of, read, trainer, warm
 
 
 @pytest.fixture
@@ -131,3 +131,16 @@ def test_the_installed_command_has_help_and_one_line_usage_errors():
     )
     wrong = subprocess.run([command, "export", "a", "b", "--dtype", "int8"], capture_output=True, text=True)
     assert (wrong.returncode, len(wrong.stderr.splitlines())) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["export", "--help"], ["--version"], ["exprot"], ["export", "a", "--bad"]]
+)
+def test_help_and_a_mistyped_argument_do_not_load_torch(arguments):
+    code = """if True:
+        import atexit, sys
+        from lightning_snapshot.cli.main import main
+        atexit.register(lambda: print("torch" in sys.modules))
+        main()"""
+    result = subprocess.run([sys.executable, "-c", code, *arguments], env=ENV, capture_output=True, text=True)
+    assert result.stdout.endswith("False\n")

@@ -39,9 +39,7 @@ PLACEMENTS = ["together", "offload", "devices"]
 
 
 def placed(device, placement):
-    return {"together": {}, "offload": {"offload": True}, "devices": {"devices": [device.main, device.other]}}[
-        placement
-    ]
+    return {"together": {}, "devices": {"devices": [device.main, device.other]}}.get(placement, {placement: True})
 
 
 @pytest.mark.filterwarnings("ignore:barrier")
@@ -82,7 +80,7 @@ def test_members_that_are_hard_to_copy_go_to_the_device_and_back(device, placeme
 
 
 @pytest.mark.parametrize("make", [gpt2, t5])
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("placement", [*PLACEMENTS, "vectorize"])
 def test_an_ensemble_generates(device, make, placement):
     hand, prompts = ByHand(make), PROMPTS.to(device.main)
     ensemble = SnapshotEnsembleModule(hand.model, hand.states, **placed(device, placement)).to(device.main)
@@ -98,6 +96,7 @@ def test_an_ensemble_generates(device, make, placement):
         {"average": "median", "weights": [1, 1, 3]},
         {"average": "softmax", "early_exit": 0.2},
         {"target": "net"},
+        {"vectorize": True},
     ],
 )
 def test_each_average_is_saved_and_loaded_on_the_device(device, options):

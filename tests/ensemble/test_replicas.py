@@ -530,3 +530,20 @@ def test_other_ways_to_use_a_weight(forward):
 
     ensemble = SnapshotEnsembleModule(make(), states := members_of(Net()))
     assert_near([ensemble(X), ensemble(X)], [truth_of(make, states)] * 2)
+
+
+@pytest.mark.parametrize("kind", [list, dict, set])
+def test_a_replaced_item_of_a_long_container_reaches_the_members(kind):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * sum(self.items.values() if kind is dict else self.items)
+
+    model = Counting(1, 1, bias=False)
+    model.items = dict(enumerate(range(1000))) if kind is dict else kind(range(1000))
+    ensemble, x = SnapshotEnsembleModule(model, [{"weight": torch.full((1, 1), w)} for w in (0.5, 1.5)]), torch.ones(1)
+    assert ensemble(x) == sum(range(1000))
+    if kind is set:
+        model.items ^= {500, 5000}
+    else:
+        model.items[500] = 5000
+    assert ensemble(x) == sum(range(1000)) + 4500

@@ -1,8 +1,6 @@
 """Files that other tools write themselves."""
 
 import argparse
-import importlib.metadata
-import runpy
 from pathlib import Path
 
 import diffusers
@@ -14,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_snapshot import load_weights
 from lightning_snapshot.cli.main import main
 from tests.libraries.modules import unet
+from tests.libraries.test_migrating import nemos_callback
 from tests.storage.test_importers import assert_holds, moved, saved
 from tests.support import Net, Trace, assert_near, assert_same, average_of, layers, read, state_of, trainer
 
@@ -60,9 +59,7 @@ def test_timms_average_in_its_own_checkpoint_and_inside_a_module(kind):
 
 
 def test_nemos_pair_of_checkpoints():
-    # The callback's file needs only Lightning, where importing its package would need all of NeMo's extras.
-    file = importlib.metadata.distribution("nemo-toolkit").locate_file("nemo/collections/common/callbacks/ema.py")
-    model, trace, ema = Net(lambda: layers(norm=False)), Trace(), runpy.run_path(str(file))["EMA"](0.5)
+    model, trace, ema = Net(lambda: layers(norm=False)), Trace(), nemos_callback()
     run = trainer(ema, trace, ModelCheckpoint(".", "last"), max_epochs=1)
     run.fit(model)
     with ema.save_ema_model(run):  # As NeMo's own checkpoint callback does.
@@ -70,4 +67,4 @@ def test_nemos_pair_of_checkpoints():
     with pytest.raises(ValueError, match=r"without names.*-EMA\.ckpt"):
         load_weights("last.ckpt")
     found = [load_weights(path, "raw") for path in ("last.ckpt", "last-EMA.ckpt")]
-    assert_near(found, [trace.states[-1], average_of(trace.states, 0.5)])
+    assert_near(found, [trace.states[-1], average_of(trace.states, 0.7)])
