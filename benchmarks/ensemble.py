@@ -59,6 +59,11 @@ def race(loop, ours, call):
     return 1000 * theirs, 1000 * mine, theirs / mine
 
 
+def added_to_a_run(pair, predict, x):
+    theirs, ours, _ = race(*pair, partial(predict, dataloaders=DataLoader([x], batch_size=None)))
+    return ours - theirs
+
+
 def exact(device):
     table(
         "Ensemble: speed as a multiple of the loop's",
@@ -68,6 +73,7 @@ def exact(device):
         '"mean"',
         '"softmax"',
         "Trainer.predict",
+        "Added to a run, ms",
     )
     for name, (make, shape) in CASES.items():
         nets = [make() for _ in range(5)]
@@ -77,7 +83,8 @@ def exact(device):
                 race(*contenders(nets, device, average=average), lambda model, x=x: model(x))
                 for average in ("mean", "softmax")
             ]
-            batches = [x] * max(min(int(100 / direct[0][0]), 200), 1)
+            batches = [x] * max(min(int(500 / direct[0][0]), 1000), 1)
+            pair = contenders(nets, device, Predicting)
             predict = partial(trainer(device=device).predict, dataloaders=DataLoader(batches, batch_size=None))
             row(
                 name,
@@ -85,7 +92,8 @@ def exact(device):
                 direct[0][0],
                 direct[0][2],
                 direct[1][2],
-                race(*contenders(nets, device, Predicting), predict)[2],
+                race(*pair, predict)[2],
+                added_to_a_run(pair, predict, x) if size == 1 else "",
             )
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from benchmarks.timing import Trivial, quiet, row, table, trainer
 from lightning_snapshot import EMACallback, PostHocEMACallback, SnapshotEnsembleCallback, SnapshotEnsembleModule
 
-LAYERS, WIDTH, MEMBERS = 100, 1000, 5
+LAYERS, WIDTH, MEMBERS = 50, 1000, 5
 COPY = 4 * LAYERS * WIDTH**2
 
 

@@ -118,14 +118,14 @@ class EMACallback(Averaging, LeadingCallback):
         join_saves(trainer)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if (run := self._runs.get(trainer)) and run.restoration:
-            run.restoration.restore(checkpoint)
+        if run := self._runs.get(trainer):
+            run.restore(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         self._average.shadow.selection.check(pl_module)
-        if (run := self._runs.get(trainer)) and run.restoration:
-            run.restoration.restore_precision()
+        if run := self._runs.get(trainer):
+            run.restore_precision()
         self._average.return_to_raw()
         self._average.update_teacher()
 

@@ -1,10 +1,11 @@
 """The arithmetic on many tensors at once: few calls, few waits for a device, and no temporary of the model's size."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from lightning_snapshot.base.atomic import Calls
 from lightning_snapshot.base.private import foreach_copy_, foreach_lerp_, foreach_norm
 
 # Below this many elements, a call costs more than copying the tensor next to others.
-_SMALL = 4096
+_SMALL = 16384
 
 
 class Pair(NamedTuple):
@@ -85,7 +86,7 @@ class Lerp:
             for batch in _batches(small) if small else ():
                 flat, lives = _pack(batch), [pair.live.view(-1) for pair in batch]
                 staged, out = scratch[: len(flat)], gathered[: len(flat)]
-                calls: Calls = [partial(torch.cat, lives, out=out), *[partial(staged.copy_, out)] * converts]
+                calls: Calls = [_joining(lives, out), *[partial(staged.copy_, out)] * converts]
                 self._staged.append((calls, flat, staged))
             for chunk in (chunk for pair in large for chunk in _chunks(pair)) if converts else ():
                 staged = scratch[: chunk.live.numel()].view(chunk.live.shape)
@@ -111,6 +112,15 @@ class Lerp:
         for stage, shadow, staged in self._staged:
             calls += [*stage, partial(shadow.lerp_, staged, share_for(shadow))]
         return calls
+
+
+def _joining(tensors: list[Tensor], out: Tensor) -> Callable[[], object]:
+    """A call that copies flat tensors one after another into `out`. On a CPU, numpy takes far less time for each."""
+    if not out.is_cpu or any(type(tensor) is not Tensor or tensor.is_conj() for tensor in tensors):
+        return partial(torch.cat, tensors, out=out)
+    # `Tensor.numpy` would forbid resizing the model's tensors.
+    *arrays, room = (np.from_dlpack(tensor.view(torch.uint8)) for tensor in (*tensors, out))
+    return partial(np.concatenate, arrays, out=room)
 
 
 def _scratch_size(pairs: list[Pair]) -> int:

@@ -38,14 +38,17 @@ class Restoration:
         self._refuse_a_set_that_it_lacks(checkpoint)
         names = {*state[part] for state in self._states.values() for part in ("shadow", "raw")}
         self._hooks = LoadHooks(self._model, checkpoint, names)
-        self._rounded = WeightSet()
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Once the model is loaded, give the averages their state, and for `fit` put the raw weights in."""
+    def restore(self, checkpoint: Checkpoint) -> WeightSet:
+        """Once the model is loaded, give the averages their state, and for `fit` put the raw weights in.
+
+        Returns those raw weights that the model has rounded.
+        """
+        rounded = WeightSet()
         trainer, is_fitting = self._trainer, self._trainer.state.fn == "fit"
         restored = [average for average in self._averages if average.key in self._states]
         if not (is_fitting or restored or self._block):
-            return
+            return rounded
         switch = Switch(self._model, trainer.strategy)
         index, loaded = switch.index(), cleaned(checkpoint.get("state_dict", {}))
         sets = self._sets_in_checkpoint(loaded, switch)
@@ -80,18 +83,13 @@ class Restoration:
         elif is_fitting:
             atomically(raw.write_calls(index))
             switch = Switch.for_training(self._model, trainer.strategy)
-            self._rounded = raw.only(w for w, stored in raw.matched(weights) if stored.values.dtype != w.tensor.dtype)
+            rounded = raw.only(w for w, stored in raw.matched(weights) if stored.values.dtype != w.tensor.dtype)
         else:
             switch.raw, switch.holds = raw, holds
         for average in self._averages:
             average.switch = switch
             average.update_teacher()
-
-    def restore_precision(self) -> None:
-        """Put in again the raw weights that were rounded because the model did not have its final precision yet."""
-        rounded, self._rounded = self._rounded, WeightSet()
-        if rounded:
-            atomically(rounded.write_calls(self._averages[0].switch.index()))
+        return rounded
 
     def _sets_in_checkpoint(self, loaded: dict[str, Any], switch: Switch) -> dict[tuple[str, str], Tensors]:
         """The raw weights, and each state's shadow and refreshed statistics, as the module would load them."""

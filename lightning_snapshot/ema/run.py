@@ -7,12 +7,14 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_snapshot.base.atomic import atomically
 from lightning_snapshot.base.modes import unmerged
 from lightning_snapshot.ema.average import Average
 from lightning_snapshot.ema.evaluation import Evaluation
 from lightning_snapshot.ema.load_hooks import Checkpoint
 from lightning_snapshot.ema.restoring import Restoration
 from lightning_snapshot.ema.second_validation import SecondValidation
+from lightning_snapshot.ema.weights import WeightSet
 from lightning_snapshot.training.intercept import intercept
 from lightning_snapshot.training.sharded_saves import read_own_parts
 
@@ -27,19 +29,31 @@ class Run:
 
     Attributes:
         is_fit: Whether the call is `fit`.
-        restoration: The checkpoint that is being loaded.
     """
 
     def __init__(self, trainer: Trainer, averages: Callable[[], list[Average]], validating_both: list[Average]) -> None:
         self._trainer, self._averages, self.is_fit = trainer, averages, trainer.state.fn == "fit"
         self._second = [SecondValidation(trainer, average) for average in validating_both]
-        self.restoration: Restoration | None = None
+        self._restoration: Restoration | None = None
+        self._rounded = WeightSet()
         self._patches = ExitStack()
         in_fit = trainer.fit_loop.epoch_loop.val_loop
         for loop in (in_fit, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             self._patches.callback(intercept(loop, "run", partial(self._evaluate, loop is in_fit)))
         self._patches.callback(intercept(trainer.strategy, "load_checkpoint", self._read))
         self._patches.callback(intercept(trainer.strategy, "load_model_state_dict", self._load))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Give the averages their state from the checkpoint that the model has just loaded, and let go of that."""
+        restoration, self._restoration = self._restoration, None
+        if restoration:
+            self._rounded = restoration.restore(checkpoint)
+
+    def restore_precision(self) -> None:
+        """Put in again the raw weights that were rounded because the model did not have its final precision yet."""
+        rounded, self._rounded = self._rounded, WeightSet()
+        if rounded:
+            atomically(rounded.write_calls(self._averages()[0].switch.index()))
 
     def end(self) -> None:
         """Take the patches off."""
@@ -59,7 +73,7 @@ class Run:
         checkpoint = read(path, **kwargs)
         read_own_parts(self._trainer, checkpoint, path)
         averages = self._averages()
-        self.restoration = Restoration(self._trainer, averages, checkpoint) if averages else None
+        self._restoration = Restoration(self._trainer, averages, checkpoint) if averages else None
         return checkpoint
 
     def _load(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from lightning_snapshot.ema.shadow import Shadow
 from lightning_snapshot.ema.state import Tensors, record
 from lightning_snapshot.ema.switch import OTHER, Held, Switch
 from lightning_snapshot.ema.weights import pruned_like
+from lightning_snapshot.storage import files
 from lightning_snapshot.storage.formats import FORMAT, HEADER
 from lightning_snapshot.training.intercept import intercept
 
@@ -38,6 +40,9 @@ def save_checkpoint(trainer: Trainer, averages: list[Average], save: Callable[[]
         if averages := [average for average in averages if average.model is trainer.lightning_module]:
             held = stack.enter_context(_holding_the_scored_set(trainer, averages))
             stack.callback(intercept(trainer.strategy, "save_checkpoint", partial(_write, trainer, averages, held)))
+            writer = trainer.strategy.checkpoint_io
+            if type(writer).__name__ == "TorchCheckpointIO" and "save_checkpoint" not in vars(writer):
+                stack.callback(intercept(writer, "save_checkpoint", _stream))
         save()
 
 
@@ -73,6 +78,14 @@ def _write(
         state_dict = checkpoint.get("state_dict", {})
         checkpoint["callbacks"][average.key] = _record(average, held, state_dict, trainer.is_global_zero)
     write(*args, **kwargs)
+
+
+def _stream(write: Callable[..., None], /, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    """Write straight to a local file. Lightning would first build all of it in memory, with both sets of weights."""
+    if storage_options is None and files.is_local(path):
+        files.write_whole(files.locate(path), partial(torch.save, checkpoint))
+    else:
+        write(checkpoint, path, storage_options=storage_options)
 
 
 def _record(average: Average, held: Held, state_dict: Mapping[str, Any], is_writer: bool) -> dict[str, Any]:

@@ -76,9 +76,13 @@ def read_members(
 ) -> tuple[dict[Place, Tensor], list[dict[Place, Tensor]], list[dict[str, Any]]]:
     """Read snapshots one at a time: the tensors equal in all, each member's others, and each member's extra state."""
     members: list[dict[Place, Tensor]] = []
-    extras, divergence = [], Divergence("Leave it out.")
-    for index, (source, home) in enumerate(zip(sources, homes, strict=True)):
+    extras, divergence = list[dict[str, Any]](), Divergence("Leave it out.")
+
+    def read(index: int, source: Source, home: torch.device | None) -> None:
+        """As a function, it lets go of each file before the next is read."""
         values, extra = places.match(loaded := load(source, index))
+        trained = {p.name: value for p, value in values.items() if not p.is_buffer or p.name.endswith(STATISTICS)}
+        divergence.add(loaded.title(index), trained, trained)
         first = members[0] if members else {}
         members.append(
             {
@@ -87,8 +91,9 @@ def read_members(
             }
         )
         extras.append(copy.deepcopy(extra))
-        trained = {p.name: value for p, value in values.items() if not p.is_buffer or p.name.endswith(STATISTICS)}
-        divergence.add(loaded.title(index), trained, trained)
+
+    for index, (source, home) in enumerate(zip(sources, homes, strict=True)):
+        read(index, source, home)
     divergence.finish()
     first = members[0]
     if any(member.keys() != first.keys() for member in members):

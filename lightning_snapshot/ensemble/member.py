@@ -129,7 +129,7 @@ class Member:
             if any(address.is_a_tensor_slot for address in changes):
                 self._settle()
             else:
-                self._baseline = self._baseline.renewed()
+                self._baseline = self._baseline.renewed({address.layer for address in changes})
 
     def reset(self) -> None:
         """Forget what has been written to it since the baseline."""

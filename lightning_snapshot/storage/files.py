@@ -3,7 +3,9 @@
 import os
 import pickle
 import shutil
+import struct
 import zipfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
@@ -19,6 +21,7 @@ from lightning_snapshot.storage.formats import TRUST
 
 type PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
+_ZIP_MARK, _ENTRY_HEADER, _BLOCK = b"PK\x03\x04", struct.Struct("<4s22xHH"), 1 << 20
 _OLD_FORMAT_MARK = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 
@@ -26,6 +29,11 @@ def locate(path: PathLike) -> str:
     """`path` as a URL, or as an absolute local path with ``~`` expanded."""
     filesystem, inner = fsspec.url_to_fs(str(path))
     return str(inner) if isinstance(filesystem, LocalFileSystem) else str(path).rstrip("/")
+
+
+def is_local(path: PathLike) -> bool:
+    """Whether `path` is on this machine's own filesystem."""
+    return isinstance(fsspec.url_to_fs(str(path))[0], LocalFileSystem)
 
 
 def exists(path: str) -> bool:
@@ -136,7 +144,7 @@ def read(path: PathLike, *, verify: bool = True, weights_only: bool = True) -> d
 def _decode(file: IO[bytes], local_path: str | None, verify: bool, weights_only: bool) -> Any:
     start = file.read(9)
     file.seek(0)
-    is_zip = start.startswith(b"PK\x03\x04")
+    is_zip = start.startswith(_ZIP_MARK)
     if not is_zip and start[8:] == b"{":
         return safetensors.torch.load_file(local_path) if local_path else safetensors.torch.load(file.read())
     if is_zip and verify:
@@ -147,11 +155,28 @@ def _decode(file: IO[bytes], local_path: str | None, verify: bool, weights_only:
 
 def _verify(file: IO[bytes]) -> None:
     with zipfile.ZipFile(file) as archive:
-        if any(entry.CRC for entry in archive.infolist()) and (bad := archive.testzip()):
+        entries = archive.infolist()
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+            bad = archive.testzip()
+        else:  # As torch writes them. Opening each through `zipfile` would take longer than checking it.
+            checked = entries if any(entry.CRC for entry in entries) else ()
+            bad = next((entry.filename for entry in checked if _checksum(file, entry) != entry.CRC), None)
+        if bad:
             raise zipfile.BadZipFile(f"the checksum of {bad} is wrong")
         if not any(name.endswith("/data.pkl") for name in archive.namelist()):
             raise zipfile.BadZipFile("it is an archive of something else")
     file.seek(0)
+
+
+def _checksum(file: IO[bytes], entry: zipfile.ZipInfo) -> int | None:
+    """The CRC-32 of an uncompressed entry, or ``None`` if its header is damaged."""
+    file.seek(entry.header_offset)
+    mark, name_length, extra_length = _ENTRY_HEADER.unpack(file.read(_ENTRY_HEADER.size))
+    file.seek(name_length + extra_length, os.SEEK_CUR)
+    checksum = 0
+    for start in range(0, entry.file_size, _BLOCK):
+        checksum = zlib.crc32(file.read(min(_BLOCK, entry.file_size - start)), checksum)
+    return checksum if mark == _ZIP_MARK else None
 
 
 def _is_a_whole_archive(file: IO[bytes]) -> bool:

@@ -70,12 +70,15 @@ class Writer:
     def _staged(self, contents: dict[str, Any]) -> dict[str, Any]:
         spare, self._buffers = iter(self._buffers), []
         staged: dict[Hashable, Tensor] = {}
+        firsts: dict[int, Tensor] = {}
         sources: list[Tensor] = []
 
         def stage(tensor: Tensor) -> Tensor:
             if not is_plain(tensor):
                 return copy.deepcopy(tensor).cpu()
-            if (buffer := staged.get(key := identity(tensor))) is None:
+            first = firsts.setdefault(address := tensor.data_ptr(), tensor)  # Most have an address to themselves.
+            key = address if first is tensor or identity(first) == identity(tensor) else identity(tensor)
+            if (buffer := staged.get(key)) is None:
                 buffer = next(spare, None)
                 if buffer is None or buffer.dtype is not tensor.dtype or buffer.shape != tensor.shape:
                     buffer = torch.empty_like(tensor, device="cpu")

@@ -161,7 +161,7 @@ class FusedSgd(torch.optim.SGD):
 
 
 def large_and_small():
-    return nn.Sequential(nn.Linear(4, 2000), nn.BatchNorm1d(2000), nn.Tanh(), nn.Linear(2000, 3))
+    return nn.Sequential(nn.Linear(4, 5000), nn.BatchNorm1d(5000), nn.Tanh(), nn.Linear(5000, 3))
 
 
 class Fused(ByStep):
