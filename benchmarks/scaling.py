@@ -48,9 +48,14 @@ def run(options):
             *checkpoint_ms(net, options.scratch),
         )
 
+    programs = {
+        "Importing Lightning": "import lightning",
+        "Importing all of ours": "from lightning_snapshot import *",
+        "`lightning-snapshot --help`": "from lightning_snapshot.cli.main import main; main(['--help'])",
+    }
     imports = {
-        name: partial(subprocess.run, [sys.executable, "-c", f"import {name}"], check=True)
-        for name in ("lightning", "lightning_snapshot")
+        name: partial(subprocess.run, [sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
+        for name, code in programs.items()
     }
     table("Import: seconds", *imports)
     row(*call_times(imports).values())

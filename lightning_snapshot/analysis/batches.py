@@ -1,4 +1,4 @@
-"""Taking a user's batches apart, and borrowing a user's model."""
+"""Splitting batches into inputs and labels, and loading weights into the user's model for a while."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -45,7 +45,7 @@ def batches(
         else:
             yield batch, Inputs(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}), labels
     if is_empty:
-        raise ValueError("The dataloader gave no batches.")
+        raise ValueError("The dataloader gave no batches. If it is an iterator that has been used up, pass a new one.")
 
 
 def length_of(dataloader: Iterable[Any]) -> int | None:

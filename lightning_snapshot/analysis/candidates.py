@@ -1,4 +1,4 @@
-"""The ways to ship a run that a comparison has a row for."""
+"""The candidates of a comparison, one for each row."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -18,7 +18,7 @@ MAX_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
-class Pass:
+class DataPass:
     """The data and how to read it. The fields are `compare`'s arguments, and `title` turns on a progress bar."""
 
     dataloader: Iterable[Any]
@@ -62,7 +62,9 @@ class Pass:
                     take(elements)
                 del stacked, elements  # The next batch needs their memory.
         if samples < 2:
-            raise ValueError(f"At least two labelled samples are needed, and the data has {samples}.")
+            raise ValueError(
+                f"At least two labelled samples are needed, and the data has {samples}. Check `ignore_index`."
+            )
 
 
 def _refuse_excess(size: int, limit: int) -> None:

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 
 from lightning_snapshot.analysis.batches import Unpack
 from lightning_snapshot.analysis.candidates import Candidates
-from lightning_snapshot.analysis.collect import MAX_BYTES, Pass
+from lightning_snapshot.analysis.collect import MAX_BYTES, DataPass
 from lightning_snapshot.analysis.comparison import Comparison
 from lightning_snapshot.analysis.monitored import MonitoredComparison, keeping_its_weights, monitored_rows, validated
 from lightning_snapshot.analysis.soup import recalibrate, recalibrating
@@ -23,9 +23,9 @@ from lightning_snapshot.analysis.trainers import own_trainer
 from lightning_snapshot.base import arguments
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.ema.callback import EMACallback
-from lightning_snapshot.ensemble.core import Target, find_targets
 from lightning_snapshot.ensemble.hooks import overrides
 from lightning_snapshot.ensemble.merging import Average
+from lightning_snapshot.ensemble.targets import Target, find_targets
 from lightning_snapshot.ensemble.uncertainty import TASKS, Task
 from lightning_snapshot.storage.files import PathLike
 from lightning_snapshot.storage.importers import load_weights
@@ -121,7 +121,7 @@ def compare(
         add_singles(lambda data, member: recalibrate(member.to(where), data, unpack, datamodule))
         with _validation_data(candidates.model, dataloader, datamodule) as data:
             title = "Comparing" if progress else None
-            reading = Pass(data, task, unpack, ignore_index, max_bytes, datamodule, trainer, title)
+            reading = DataPass(data, task, unpack, ignore_index, max_bytes, datamodule, trainer, title)
             return TaskComparison(candidates, reading, where, own_metrics, seed, greedy=ensembles)
 
     assert monitor is not None

@@ -13,9 +13,7 @@ from torch import nn
 
 from lightning_snapshot.analysis.trainers import own_trainer
 from lightning_snapshot.base import private
-from lightning_snapshot.ensemble.hooks import LIGHTNING_MODULES, ModelHooks, overrides
-
-_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+from lightning_snapshot.ensemble.hooks import LIGHTNING_MODULES, TRANSFER_HOOKS, ModelHooks, overrides
 
 
 class Feed(NamedTuple):
@@ -41,7 +39,7 @@ def feeding(
     """
     is_an_ensemble = isinstance(module, ModelHooks)
     model: nn.Module = module.ensemble.model if is_an_ensemble else module
-    has_hooks = any(overrides(model, name) for name in (*_HOOKS, "on_validation_model_eval"))
+    has_hooks = any(overrides(model, name) for name in (*TRANSFER_HOOKS, "on_validation_model_eval"))
     if not (has_hooks or datamodule is not None or like is not None):
         yield Feed(device, partial(move_data_to_device, device=device), nullcontext)
         return
@@ -60,7 +58,9 @@ def feeding(
             trainer.precision_plugin.convert_module(module)
             stack.callback(module.end_run)
             module.on_validation_model_eval()
-        before, move, after = (getattr(datamodule if overrides(datamodule, name) else module, name) for name in _HOOKS)
+        before, move, after = (
+            getattr(datamodule if overrides(datamodule, name) else module, name) for name in TRANSFER_HOOKS
+        )
         yield Feed(
             device,
             lambda batch: after(move(before(trainer.precision_plugin.convert_input(batch), 0), device, 0), 0),

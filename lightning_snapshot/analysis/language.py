@@ -1,4 +1,4 @@
-"""What the labels of a language model mean. Hugging Face's models shift them inside, to compute their own loss."""
+"""Aligning a language model's labels with its logits. Hugging Face's models shift them inside, for their loss."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from lightning_snapshot.ensemble.inputs import Inputs
 
 
 class Language:
-    """Makes each label the truth for the logits at its own position.
+    """Shifts labels so that each belongs to the logits at the same position.
 
     Args:
         model: The model.

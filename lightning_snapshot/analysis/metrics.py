@@ -30,7 +30,10 @@ class _PairwiseMetric(Metric):
 
     def _classes_last(self, outputs: Tensor) -> Tensor:
         if len(outputs) != self.n_members:
-            raise ValueError(f"Expected `member_outputs` of {self.n_members} members, but got {tuple(outputs.shape)}.")
+            raise ValueError(
+                f"Expected `member_outputs` of {self.n_members} members, but got {tuple(outputs.shape)}. "
+                "Pass the result of `ensemble.member_outputs(...)`, and set `n_members` to its length."
+            )
         if self.task != "multiclass":
             return outputs.detach()
         return classes_last(outputs.detach(), self.class_dim)

@@ -14,9 +14,9 @@ from lightning_snapshot.analysis.comparison import Comparison, Difference
 from lightning_snapshot.base.arguments import invalid
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.randomness import forked_randomness
+from lightning_snapshot.ensemble.entries import modules_but_metrics
 from lightning_snapshot.ensemble.member import template_of
-from lightning_snapshot.ensemble.places import modules_but_metrics
-from lightning_snapshot.ensemble.skeleton import Skeleton
+from lightning_snapshot.ensemble.submodules import SubmoduleRecord
 from lightning_snapshot.training.callback import for_given_weights
 from lightning_snapshot.training.intercept import intercept
 
@@ -30,11 +30,11 @@ def validated(trainer: Any, module: nn.Module, dataloaders: Any, datamodule: Any
 
 def keeping_its_weights(model: nn.Module) -> nn.Module:
     """`model`, a copy that is for one run, in which neither its `setup` nor its callbacks can put in other weights."""
-    skeleton = Skeleton(model, modules_but_metrics(model))
+    submodules = SubmoduleRecord(model, modules_but_metrics(model))
 
     def setup(original: Callable[..., Any], stage: str) -> None:
         original(stage)
-        skeleton.restore()
+        submodules.restore()
 
     intercept(model, "setup", setup)
     intercept(model, "configure_callbacks", lambda original: for_given_weights(original()))

@@ -1,4 +1,4 @@
-"""Choosing members, and telling a gain from noise."""
+"""Choosing members greedily, and bootstrap intervals for the gain."""
 
 from collections.abc import Callable, Iterator, Mapping
 

@@ -10,7 +10,7 @@ lazy from matplotlib.figure import Figure
 
 from lightning_snapshot.analysis import plots
 from lightning_snapshot.analysis.candidates import GREEDY, Candidates
-from lightning_snapshot.analysis.collect import Pass
+from lightning_snapshot.analysis.collect import DataPass
 from lightning_snapshot.analysis.comparison import Comparison
 from lightning_snapshot.analysis.scoring import Scoring
 from lightning_snapshot.base.arguments import choice
@@ -25,7 +25,7 @@ class TaskComparison(Comparison):
     def __init__(
         self,
         candidates: Candidates,
-        reading: Pass,
+        reading: DataPass,
         device: torch.device,
         metrics: Mapping[str, Metric],
         seed: int,

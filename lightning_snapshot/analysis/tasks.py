@@ -76,7 +76,7 @@ def to_elements(stacked: Any, labels: Any, task: Task, class_dim: int | None, ig
     if (wrong := (classes != truth[used]) | (classes < 0) | (classes >= values.shape[-1])).any():
         raise ValueError(
             f"For task={task!r} labels must be whole numbers from 0 to {values.shape[-1] - 1}, or `ignore_index`, "
-            f"but one is {truth[used][wrong][0].item()}."
+            f"but one is {truth[used][wrong][0].item()}. Convert them in `unpack`, or set `ignore_index`."
         )
     return Elements(values, classes, sample, used.view(shape))
 

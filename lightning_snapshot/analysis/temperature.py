@@ -8,7 +8,7 @@ import numpy as np
 from numpy.polynomial.chebyshev import Chebyshev, chebpts2
 
 from lightning_snapshot.analysis.batches import Unpack
-from lightning_snapshot.analysis.collect import MAX_BYTES, Pass
+from lightning_snapshot.analysis.collect import MAX_BYTES, DataPass
 from lightning_snapshot.analysis.tasks import Elements
 from lightning_snapshot.base.arguments import choice
 from lightning_snapshot.base.structure import map_tensors
@@ -43,7 +43,7 @@ def fit_temperature(
     slopes = np.zeros_like(_LOG_TEMPERATURES)
     before, ensemble.temperature = ensemble.temperature, 1.0
     try:
-        Pass(dataloader, task, unpack, ignore_index, max_bytes).run(
+        DataPass(dataloader, task, unpack, ignore_index, max_bytes).run(
             ensemble,
             lambda *args, **kwargs: map_tensors(lambda tensor: tensor[None], ensemble(*args, **kwargs)),
             lambda batch: np.add(slopes, _slopes(batch), out=slopes),

@@ -1,4 +1,4 @@
-"""Changes that a signal handler never finds half made.
+"""Making several changes at once, so that a signal handler sees all of them or none.
 
 A cluster asks for a checkpoint with a signal. Python runs the handler between any two bytecodes, but never inside a
 function that is written in C. So a change is planned as a list of such functions, which one C loop then calls.
@@ -22,7 +22,7 @@ def assignment(owner: object, **attributes: Any) -> Callable[[], object]:
 
 
 def new_ticket() -> Iterable[bool]:
-    """Permission for one run of `atomically`."""
+    """A token that lets `atomically` run once. Plans made with the same token are void after that."""
     return iter([True])
 
 

@@ -66,7 +66,7 @@ class Copier:
         return self._remember(value, value if is_for_notes else result)
 
     def rebound(self, function: Any) -> Any:
-        """A copy of a hook that still takes its notes where the user will look for them.
+        """A copy of a hook that still records its results in the user's own lists.
 
         Its lists are shared, and so is all else that it holds if it returns nothing. What leads to something that has
         been copied is copied even so.
@@ -118,7 +118,7 @@ class Copier:
 
     def _function(self, function: FunctionType) -> Any:
         if (uncompiled := private.uncompiled(function)) is not function:
-            return self(uncompiled)  # A compiled function is bound to the original for good.
+            return self(uncompiled)  # A compiled function always runs the original.
         names = function.__globals__
         rebound = {name: self(names[name]) for name in function.__code__.co_names if self._is_known(names.get(name))}
         if not (rebound or function.__closure__ or function.__defaults__ or function.__kwdefaults__):

@@ -1,4 +1,4 @@
-"""Tensors that read memory which is not their own."""
+"""Copy-on-write tensors: they share another tensor's memory until they are written."""
 
 import copy
 import inspect
@@ -17,7 +17,7 @@ _EDITED, _COMPANIONS = "_is_edited_from_outside", "_copied_along"
 
 
 class Alias(Tensor):
-    """Takes a copy of its values, and turns into a plain tensor, before a method or `.data` writes to it.
+    """Shares memory until a method or `.data` writes to it. Then it copies its values and becomes a plain tensor.
 
     It has no `__torch_function__`, so reading it costs nothing and torch's fast paths accept it. A write through a
     function of `torch`, or a view such as `.T`, therefore gets past it, but moves its version counter.
@@ -28,7 +28,7 @@ class Alias(Tensor):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        """One that reads the memory of `tensor`, and takes no gradient."""
+        """An alias that shares the memory of `tensor`, and takes no gradient."""
         result = _DATA.__get__(tensor)
         result.__class__ = cls
         if attributes := vars(tensor):
@@ -56,7 +56,7 @@ class Alias(Tensor):
             self.data, vars(self)[_EDITED] = values, is_edited(self) or not _is_inside_a_layer()
 
     def own(self, *, for_a_layer: bool = False) -> Tensor:
-        """Take the copy now."""
+        """Copy the values now, and stop sharing them."""
         was_edited = is_edited(self)
         with torch.inference_mode(False):
             self.data = _DATA.__get__(self).clone()

@@ -1,4 +1,4 @@
-"""Telling weights that have diverged from masks that are infinite on purpose."""
+"""Detecting diverged weights, without mistaking a mask that is infinite on purpose for one."""
 
 import math
 from collections.abc import Collection, Mapping

@@ -55,7 +55,9 @@ def _mixed(
         state = renamed_like(state, newest)
         misfits = sorted(state.keys() ^ newest.keys()) or [key for key in sums if state[key].shape != sums[key].shape]
         if misfits:
-            raise ValueError(f"{label} differs from the newest weights in the names or shapes of {listed(misfits)}.")
+            raise ValueError(
+                f"{label} differs from the newest weights in the names or shapes of {listed(misfits)}. Leave it out."
+            )
         _look_at(divergence, label, state)
         for key, total in sums.items():
             if state[key] is not newest[key]:

@@ -99,7 +99,7 @@ def _class_containers(kind: type) -> tuple[str, ...]:
 def replicate(layers: Layers, tensors: TensorMap) -> Layers:
     """A tree of modules like `layers`, with attributes, caches and hooks of its own.
 
-    A hook that takes notes still writes them to the user's list.
+    A hook that records results still writes them to the user's list.
     """
     twins = {key: blank(layer) for key, layer in layers.items()}
     hooks = [
@@ -116,9 +116,7 @@ def replicate(layers: Layers, tensors: TensorMap) -> Layers:
         for name, value in list(vars(layer).items()):
             if type(value) in IMMUTABLE:
                 own[name] = value
-            elif (
-                name in _USUALLY_EMPTY and not value
-            ):  # Most of a module's attributes are these, so they must be quick.
+            elif name in _USUALLY_EMPTY and not value:  # Most attributes are these, so they must be quick.
                 own[name] = type(value)()
             else:
                 own[name] = copier(value)

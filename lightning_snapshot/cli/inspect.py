@@ -9,7 +9,7 @@ from lightning_snapshot.base.tensors import identity
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.ensemble_file import saved_in
 from lightning_snapshot.storage.formats import average_states
-from lightning_snapshot.storage.importers import Holdings, holdings, holdings_at, is_a_model_folder
+from lightning_snapshot.storage.importers import WeightSets, is_a_model_folder, weight_sets, weight_sets_at
 from lightning_snapshot.storage.snapshot import header_of
 
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".pth.tar")
@@ -22,7 +22,7 @@ def inspect(path: str, *, weights_only: bool = True) -> None:
         _show(location, _describe(files.read(location, weights_only=weights_only), location))
         return
     if is_a_model_folder(location, None):
-        found = holdings_at(location, None, weights_only=weights_only)
+        found = weight_sets_at(location, None, weights_only=weights_only)
         _show(location, iter([found.kind, *_sets(found)]))
         return
     names = sorted(name for name in files.names_in(location) if name.endswith(_SUFFIXES))
@@ -44,7 +44,7 @@ def inspect(path: str, *, weights_only: bool = True) -> None:
         title = "The folder reads as" + " an unfinished run" * (newest.get("finished") is False)
         _show(title, (name + " (missing)" * (name not in names) for name in sorted(lineage)))
     if faulty := faulty + sorted(lineage - set(names)):
-        raise ValueError(f"These files are unreadable or missing: {listed(faulty)}.")
+        raise ValueError(f"These files are unreadable or missing: {listed(faulty)}. Restore them from a copy.")
     print(f"All {len(names)} files are whole.")
 
 
@@ -63,13 +63,13 @@ def _summary(state: Mapping[str, Any]) -> str:
     return f"{_size(state)}: {listed(state, 2)}"
 
 
-def _sets(found: Holdings) -> Iterator[str]:
+def _sets(found: WeightSets) -> Iterator[str]:
     for name, weights in (("average", found.ema), ("raw", found.raw)):
         yield f"{name}: {'none' if isinstance(weights, str) else _summary(weights)}"
 
 
 def _describe(contents: Mapping[str, Any], path: str) -> Iterator[str]:
-    header, found = header_of(contents, path), holdings(contents, path)
+    header, found = header_of(contents, path), weight_sets(contents, path)
     facts = {
         "run": header.get("run"),
         "cycle": header.get("cycle"),

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_snapshot.base import arguments
 from lightning_snapshot.base.names import is_a
 from lightning_snapshot.cycles import messages, peaks, rates
-from lightning_snapshot.cycles.capture import capture, divergence_check, survey
+from lightning_snapshot.cycles.capture import capture, divergence_check, frozen_fingerprints
 from lightning_snapshot.cycles.position import Position
 from lightning_snapshot.cycles.rewind import Rewinder, StartingWeights
 from lightning_snapshot.cycles.schedule import Cycles, plan_cycles
@@ -22,7 +22,7 @@ from lightning_snapshot.training.callback import callbacks_of, join_saves
 from lightning_snapshot.training.recording import RecordingCallback
 from lightning_snapshot.training.sharded_saves import read_own_parts
 from lightning_snapshot.training.steps import Clock, chosen_optimizers
-from lightning_snapshot.training.strategies import Layout
+from lightning_snapshot.training.strategies import RankLayout
 
 
 class SnapshotEnsembleCallback(RecordingCallback):
@@ -92,7 +92,7 @@ class SnapshotEnsembleCallback(RecordingCallback):
         self._position: Position | None = None
         self._rates: rates.LRController | None = None
         self._rewinder: Rewinder | None = None
-        self._layout: Layout | None = None
+        self._layout: RankLayout | None = None
 
     @property
     def snapshots(self) -> list[Snapshot]:
@@ -129,7 +129,7 @@ class SnapshotEnsembleCallback(RecordingCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        clock, self._layout = Clock.of(trainer), Layout(pl_module, trainer.strategy)
+        clock, self._layout = Clock.of(trainer), RankLayout(pl_module, trainer.strategy)
         optimizers = chosen_optimizers(trainer, self.optimizer_idx)
         progress = self._progress = self._progress or self._first_progress(trainer, clock, optimizers)
         messages.announce_ignored(progress.get("planned_with", {}), self._planned_with(trainer))
@@ -214,7 +214,7 @@ class SnapshotEnsembleCallback(RecordingCallback):
             own = peaks.own_peaks(trainer, optimizers)
             own_peak = None if peaks.hides_its_rate(trainer, optimizers[0]) else own[0][0]
             progress |= {"peaks": own, "own_peak": own_peak, "ranges": []}
-        return progress | {"base": survey(trainer, self._layout, save_frozen=self.save_frozen)}
+        return progress | {"base": frozen_fingerprints(trainer, self._layout, save_frozen=self.save_frozen)}
 
     def _planned_with(self, trainer: Trainer) -> dict[str, Any]:
         names = ("n_cycles", "cycle_steps", "start_step", "warmup_steps", "drive_lr", "optimizer_idx", "save_frozen")

@@ -14,7 +14,7 @@ from lightning_snapshot.base.names import STATISTICS, clean, cleaned
 from lightning_snapshot.base.tensors import fingerprint
 from lightning_snapshot.storage.formats import HEADER
 from lightning_snapshot.storage.snapshot import plain_state_dict, split_plain
-from lightning_snapshot.training.strategies import Layout
+from lightning_snapshot.training.strategies import RankLayout
 
 type Fingerprints = dict[str, tuple[Any, int]]
 
@@ -30,7 +30,7 @@ def _frozen(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in state.items() if clean(key) in frozen}
 
 
-def survey(trainer: Trainer, layout: Layout, *, save_frozen: bool) -> Fingerprints:
+def frozen_fingerprints(trainer: Trainer, layout: RankLayout, *, save_frozen: bool) -> Fingerprints:
     """Check that the model can be saved, and note the frozen parameters that files may leave out. Collective."""
     if save_frozen and layout.model_is_sharded:
         return {}
@@ -56,13 +56,13 @@ def divergence_check(model: nn.Module) -> Callable[[dict[str, Any]], None]:
     return check
 
 
-def capture(trainer: Trainer, layout: Layout, base: Fingerprints, source: str) -> dict[str, Any] | None:
+def capture(trainer: Trainer, layout: RankLayout, base: Fingerprints, source: str) -> dict[str, Any] | None:
     """A weights-only checkpoint that shares memory with the model, on the rank that writes. Collective.
 
     Args:
         trainer: The Trainer.
         layout: The module, holding the weights to capture.
-        base: What `survey` found. Parameters that are still frozen and unchanged are left out.
+        base: What `frozen_fingerprints` found. Parameters that are still frozen and unchanged are left out.
         source: Which weights these are.
     """
     model, state = trainer.lightning_module, layout.whole_state_dict(every_rank=False)

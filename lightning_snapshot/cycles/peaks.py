@@ -32,7 +32,7 @@ def own_peaks(trainer: Trainer, optimizers: Sequence[Optimizer]) -> Peaks:
                 tops[: len(scheduler.max_lrs)] = map(float, scheduler.max_lrs)
         # torch warns that the optimizer never steps.
         with forked_randomness(trainer.strategy.root_device), warnings.catch_warnings(action="ignore"):
-            for rates in _rehearsed(trainer, optimizer, [each for each in configs if not each.reduce_on_plateau]):
+            for rates in _simulated_rates(trainer, optimizer, [each for each in configs if not each.reduce_on_plateau]):
                 tops = list(map(max, tops, rates, strict=True))
         peaks.append(tops)
     return peaks
@@ -67,8 +67,8 @@ def _parts(scheduler: Any) -> list[Any]:
     return [scheduler, *(member for part in parts if hasattr(part, "optimizer") for member in _parts(part))]
 
 
-def _rehearsed(trainer: Trainer, optimizer: Optimizer, configs: list[Any]) -> Iterator[list[float]]:
-    """The rates that copies of the schedulers give a stand-in for the optimizer, over the rest of the run."""
+def _simulated_rates(trainer: Trainer, optimizer: Optimizer, configs: list[Any]) -> Iterator[list[float]]:
+    """The rates of the rest of the run, from stepping copies of the schedulers on a dummy optimizer."""
     if not configs:
         return
     stand_in = object.__new__(Optimizer)  # A wrapper's class might lead back to the real groups.

@@ -97,6 +97,6 @@ class LRController:
                         group["lr"] = top * share
 
     def _note_groups(self, index: int, groups: list[dict[str, Any]]) -> None:
-        """A group that has been added peaks at the rate it came with."""
+        """Note new param groups. Each peaks at the rate that it was added with."""
         known = self._peaks[index][: len(groups)] if index < len(self._peaks) else []
         self._peaks[index : index + 1] = [known + [float(group["lr"]) for group in groups[len(known) :]]]

@@ -18,7 +18,7 @@ from lightning_snapshot.ema.callback import averages_in_trainer
 from lightning_snapshot.ema.index import TensorIndex, Weight
 from lightning_snapshot.ema.weights import WeightSet
 from lightning_snapshot.training.steps import StepWrapper, chosen_optimizers, step_after
-from lightning_snapshot.training.strategies import Layout
+from lightning_snapshot.training.strategies import RankLayout
 
 
 class StartingWeights:
@@ -104,7 +104,7 @@ class Rewinder:
             noted.update((parameter, parameter.shape) for parameter in new)
 
     def _index(self) -> TensorIndex:
-        return TensorIndex(Layout(self._trainer.lightning_module, self._trainer.strategy))
+        return TensorIndex(RankLayout(self._trainer.lightning_module, self._trainer.strategy))
 
     def _weights_of(self, parameters: list[Tensor], index: TensorIndex) -> list[Weight]:
         named = index.layout.model.named_parameters(remove_duplicate=False)
@@ -123,7 +123,7 @@ class Rewinder:
         weights = [each for each in index.weights if each in trained or not starts.toggled.isdisjoint(each.names)]
         pairs = [stored.pair(weight) for weight, stored in starts.values.following(index).matched(weights)]
         moves = [kernels.Pair(live, start) for start, live in pairs]  # Here it is the model's tensor that moves.
-        masks = set(map(id, kernels.not_finite([start for start, _ in pairs])))
+        masks = set(map(id, kernels.maybe_not_finite([start for start, _ in pairs])))
         with ExitStack() as stack:
             for average in averages_in_trainer(self._trainer):
                 stack.enter_context(average.restarting())

@@ -91,7 +91,10 @@ class Padding:
         if isinstance(mask, Tensor) and mask.shape == values.shape[: mask.ndim]:
             return _spread(mask.to(values.device) != 0, values)
         found = tuple(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise ValueError(f"`mask` gave {found}, which is not the start of the output's shape, {tuple(values.shape)}.")
+        raise ValueError(
+            f"`mask` gave {found}, which is not the start of the output's shape, {tuple(values.shape)}. "
+            "Return a tensor with one value for each position."
+        )
 
     def _fitted(self, mark: Tensor, values: Tensor) -> Tensor | None:
         """`mark`, of shape (samples, positions), laid over `values`."""

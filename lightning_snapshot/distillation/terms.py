@@ -44,7 +44,10 @@ def terms_of(student: Any, teacher: Any, merger: Merger, temperature: float) -> 
         inside = {path: each for path, each in theirs.items() if path[: len(root)] == root}
         pair = gaussian_pair(inside, checks_values=False)
         if not ours.keys() >= set(pair):
-            raise ValueError(f"The ensemble gives a mean and a variance at {where(root)}, and the student does not.")
+            raise ValueError(
+                f"The ensemble gives a mean and a variance at {where(root)}, and the student does not. "
+                "Use a student with the same outputs."
+            )
         yield from _term(_gaussian, [theirs.pop(path) for path in pair], [ours[path] for path in pair], root)
     for path in (path for path in theirs if path in ours):
         root = max((each for each in rules if path[: len(each)] == each), key=len, default=())

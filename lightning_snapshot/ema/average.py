@@ -12,14 +12,14 @@ from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.names import cleaned
 from lightning_snapshot.base.structure import map_tensors
 from lightning_snapshot.base.tensors import is_fractional
-from lightning_snapshot.ema.counters import Counters, Pace
+from lightning_snapshot.ema.counters import Counters, UpdateRule
 from lightning_snapshot.ema.given import paired_by_name, refuse_another_models
 from lightning_snapshot.ema.guards import OptimizerModes, restoring_buffers, without_gradients_to
 from lightning_snapshot.ema.shadow import Shadow
 from lightning_snapshot.ema.switch import OTHER, RAW, Held, Switch
 from lightning_snapshot.ema.teacher import Teacher
 from lightning_snapshot.ema.weights import WeightSet
-from lightning_snapshot.training.strategies import Layout
+from lightning_snapshot.training.strategies import RankLayout
 
 type Which = Literal["ema", "raw"]
 
@@ -57,13 +57,13 @@ class Average(NotCopied):
     # Finding the model
 
     def attach(self, model: nn.Module, strategy: Any = None) -> None:
-        """Take this model for the averaged one."""
+        """Make `model` the one whose weights are averaged."""
         if model is not self.model:
             self.switch = Switch(model, strategy, self.switch.raw, self.switch.holds)
         self.switch.strategy = strategy or self.switch.strategy
 
     def adopt(self, model: nn.Module | None, strategy: Any = None) -> None:
-        """`attach`, if there is no model yet or nothing to lose, and the names fit."""
+        """`attach`, unless the shadow belongs to another model or has none of this model's names."""
         if model is None or model is self.model or (self.model is not None and self.shadow.values):
             return
         index = Switch(model, strategy).index()
@@ -72,9 +72,9 @@ class Average(NotCopied):
             self.switch.raw, self.shadow.values = self.switch.raw.linked(index), self.shadow.values.linked(index)
 
     def pair_with_model(self) -> None:
-        """Keep a shadow that was set by hand: unless the model holds one of its sets, its weights are the raw ones."""
+        """Match a shadow that the user has set to the model. Weights that are neither set become the raw ones."""
         if self.model is not None and self.given is not None and next(self.model.parameters(), None) is not None:
-            values = paired_by_name(self.given, Layout(self.model, self.switch.strategy), self.shadow.selection)
+            values = paired_by_name(self.given, RankLayout(self.model, self.switch.strategy), self.shadow.selection)
             self.shadow.load(self.shadow.counters, values)
             self.given = None
         if self.model is not None and self.is_by_hand:
@@ -98,7 +98,7 @@ class Average(NotCopied):
             self.given, self.remainder = given, {key: None if is_fractional(v) else v for key, v in given.items()}
             values = WeightSet.of_whole({name: v for name, v in cleaned(given).items() if is_fractional(v)})
         else:
-            values = paired_by_name(given, Layout(self.model, self.switch.strategy), self.shadow.selection)
+            values = paired_by_name(given, RankLayout(self.model, self.switch.strategy), self.shadow.selection)
             if self.switch.found() is not self.switch.holds:
                 self.switch = Switch(self.model, self.switch.strategy)
         self.shadow.load(counters, values)
@@ -131,7 +131,7 @@ class Average(NotCopied):
         return found is not OTHER
 
     def begin_training(self) -> None:
-        """Join the run that trains the model."""
+        """Put the raw weights into the model, and share the switch of the run that trains it."""
         assert self.model is not None
         if not self.switch.is_training and not self.return_to_raw():
             rank_zero_info("The model has been given other weights. They are kept, and the average restarts from them.")
@@ -144,7 +144,7 @@ class Average(NotCopied):
     def start(self) -> None:
         """Move the shadow with the steps from now on."""
         assert self.model is not None
-        self.shadow.follow(Layout(self.model, self.switch.strategy, shard=self.shadow.shard))
+        self.shadow.follow(RankLayout(self.model, self.switch.strategy, shard=self.shadow.shard))
         self.update_teacher()
 
     @contextmanager
@@ -164,14 +164,14 @@ class Average(NotCopied):
             )
         self.shadow.admit_new_weights()
 
-    def take_step(self, pace: Pace) -> None:
+    def take_step(self, rule: UpdateRule) -> None:
         """Count the step that the optimizer has taken, and update if that is due."""
-        if self.shadow.take_step(pace) and self._teacher:
+        if self.shadow.take_step(rule) and self._teacher:
             self._teacher.follow(self.shadow)
 
     def repair(self) -> None:
-        """Rid the shadow of values that are not finite, wherever the raw weights are rid of them."""
-        self.shadow.settle()  # Whoever can wait for this can wait for the counters too.
+        """Replace the shadow's values that are not finite by the raw weights'."""
+        self.shadow.confirm_last_step()  # This waits for the device anyway.
         if self.model is not None and self.shadow.values:
             self.shadow.repair(self.switch.index(), self.switch.raw_apart())
 
@@ -214,7 +214,7 @@ class Average(NotCopied):
 
     def _unsharded_model(self) -> nn.Module:
         index = self.switch.index()
-        if Layout(index.layout.model, self.switch.strategy, shard=self.shadow.shard).is_sharded:
+        if RankLayout(index.layout.model, self.switch.strategy, shard=self.shadow.shard).is_sharded:
             raise RuntimeError(
                 "`.module` needs the whole average on each rank, which FSDP and `shard=True` do not keep. "
                 "Use DDP with `shard=False`, or call the model inside `averaged_weights()`."

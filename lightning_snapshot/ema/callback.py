@@ -16,11 +16,11 @@ from lightning_snapshot.base import arguments
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.ema import state
 from lightning_snapshot.ema.average import Average, end_training
-from lightning_snapshot.ema.follower import Follower
 from lightning_snapshot.ema.interface import Averaging
-from lightning_snapshot.ema.run import Run
+from lightning_snapshot.ema.run import TrainerPatches
 from lightning_snapshot.ema.saving import save_checkpoint
 from lightning_snapshot.ema.switch import Switch
+from lightning_snapshot.ema.updater import Updater
 from lightning_snapshot.storage.formats import AVERAGE_KEY
 from lightning_snapshot.training.callback import LeadingCallback, callbacks_of, join_saves, log_when_due
 
@@ -80,8 +80,8 @@ class EMACallback(Averaging, LeadingCallback):
         self.shard = arguments.flag("shard", shard)
         self.name = name
         self._average = self._new_average()
-        self._follower: Follower | None = None
-        self._runs: dict[Trainer, Run] = {}  # Only the first of a Trainer's averages has one.
+        self._updater: Updater | None = None
+        self._runs: dict[Trainer, TrainerPatches] = {}  # Only the first of a Trainer's averages has one.
         self._was_sent_in_a_block = False
 
     @staticmethod
@@ -114,7 +114,7 @@ class EMACallback(Averaging, LeadingCallback):
         self._end_run(trainer)
         if self is callbacks[0]:
             both = [callback._average for callback in callbacks if callback.validate_both]
-            self._runs[trainer] = Run(trainer, partial(averages_in_trainer, trainer), both)
+            self._runs[trainer] = TrainerPatches(trainer, partial(averages_in_trainer, trainer), both)
         join_saves(trainer)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -130,15 +130,15 @@ class EMACallback(Averaging, LeadingCallback):
         self._average.update_teacher()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._follower = Follower(trainer, self, self._average, self._pace, self.optimizer_idx)
+        self._updater = Updater(trainer, self, self._average, self._update_rule, self.optimizer_idx)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        assert self._follower
-        self._follower.start_batch()
+        assert self._updater
+        self._updater.start_batch()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        assert self._follower
-        self._follower.steps.end_step()
+        assert self._updater
+        self._updater.steps.end_step()
         if self._average.shadow.values:
             log_when_due(trainer, self._logged_name, lambda: self.current_decay)
 
@@ -156,7 +156,7 @@ class EMACallback(Averaging, LeadingCallback):
         self._end_run(trainer)
         self._average.update_teacher()  # The model has left its device.
         if stage == "fit":
-            self._handback.send(trainer, lambda: state.portable(self._average))
+            self._worker_results.send(trainer, lambda: state.portable(self._average))
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_training(trainer)  # A run that had already reached its limit has no `on_train_end`.
@@ -181,7 +181,7 @@ class EMACallback(Averaging, LeadingCallback):
     def __getstate__(self) -> dict[str, Any]:
         average = self._current()
         in_a_block = bool(get_spawning_popen() and average.model and Switch.in_a_users_block(average.model))
-        transient: dict[str, Any] = {"_follower": None, "_runs": {}, "_was_sent_in_a_block": in_a_block}
+        transient: dict[str, Any] = {"_updater": None, "_runs": {}, "_was_sent_in_a_block": in_a_block}
         # As bytes, since for a worker torch would share each tensor through a file that closes when the copy is freed.
         return {**vars(self), **transient, "_average": pickle.dumps(state.portable(average))}
 
@@ -193,7 +193,7 @@ class EMACallback(Averaging, LeadingCallback):
     # The rest
 
     @property
-    def _place(self) -> int:
+    def _order(self) -> int:
         return 0 if self.use == "ema" else 1
 
     @property
@@ -211,23 +211,23 @@ class EMACallback(Averaging, LeadingCallback):
         return Average(self._new_shadow(shard=self.shard), self.use, self.state_key)
 
     def _current(self) -> Average:
-        if self._follower:
-            self._follower.steps.end_complete_step()
-        elif portable := self._handback.collect():
+        if self._updater:
+            self._updater.steps.end_complete_step()
+        elif portable := self._worker_results.collect():
             state.load_portable(self._average, portable)
         return self._average
 
     def _with_model(self) -> Average:
-        """`_current`, which after training in worker processes has yet to find the model that was sent to them."""
+        """The current average, attached to its model. After `ddp_spawn`, that is found through the Trainer."""
         for trainer in self._launching_trainers() if self._current().model is None else ():
             for average in averages_in_trainer(trainer) if self._average.model is None else ():
                 average.adopt(trainer.lightning_module)
         return self._average
 
     def _is_in_a_step(self) -> bool:
-        return self._follower is not None and self._follower.steps.is_in_a_batch
+        return self._updater is not None and self._updater.steps.is_in_a_batch
 
-    def _succeed(self, predecessor: EMACallback) -> None:
+    def _continue_from(self, predecessor: EMACallback) -> None:
         if not self._current().shadow.values:
             self._average.continue_from(predecessor._current())
 
@@ -239,14 +239,14 @@ class EMACallback(Averaging, LeadingCallback):
             )
 
     def _end_training(self, trainer: Trainer, *, has_failed: bool = False) -> None:
-        """For all the Trainer's averages at once, since each needs the raw weights before one is left in the model."""
+        """End training for all averages at once: each needs the raw weights before one is left in the model."""
         if (run := self._runs.get(trainer)) and run.is_fit:
             run.is_fit, callbacks = False, _callbacks_in(trainer)
             for callback in callbacks:
-                follower, callback._follower = callback._follower, None
+                updater, callback._updater = callback._updater, None
                 with suppress(*[Exception] * has_failed):  # It must not hide the first, nor stop a checkpoint.
-                    if follower:
-                        follower.stop()
+                    if updater:
+                        updater.stop()
             end_training([callback._average for callback in callbacks], has_failed=has_failed)
 
     def _end_run(self, trainer: Trainer) -> None:

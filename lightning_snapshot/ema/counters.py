@@ -34,7 +34,7 @@ class Counters(NamedTuple):
         return other._replace(start_at=self.start_at, epochs=self.epochs, trainer_epoch=self.trainer_epoch)
 
 
-class Pace(NamedTuple):
+class UpdateRule(NamedTuple):
     """When, and by how much, the shadow moves. The fields are the user's arguments."""
 
     decay: float | Schedule
@@ -54,9 +54,9 @@ class Pace(NamedTuple):
     def step(self, counters: Counters, *, is_averaging: bool) -> tuple[Counters, float | None]:
         """The counters after one more step, and the decay to update with if an update is due.
 
-        >>> pace = Pace(0.5, None, start_step=0, every_n_steps=2)
-        >>> counters, first = pace.step(Counters(), is_averaging=True)
-        >>> first, pace.step(counters, is_averaging=True)[1]
+        >>> rule = UpdateRule(0.5, None, start_step=0, every_n_steps=2)
+        >>> counters, first = rule.step(Counters(), is_averaging=True)
+        >>> first, rule.step(counters, is_averaging=True)[1]
         (None, 0.25)
         """
         steps = (counters.steps or 0) + 1

@@ -1,4 +1,4 @@
-"""Telling what a hook did to the average in the model from what forward passes wrote to it."""
+"""Detecting a hook's edits to the average during an evaluation, as opposed to a forward pass's writes."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager

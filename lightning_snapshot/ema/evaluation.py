@@ -42,14 +42,9 @@ class Evaluation:
                 stack.enter_context(self._swapped(wanted))
             elif isinstance(wanted, Shadow) and switch.holds is wanted and not Switch.in_a_users_block(switch.model):
                 stack.enter_context(self._noting_statistics(wanted, is_swapped=False))
-            step = (
-                "predict_step"
-                if self._trainer.predicting
-                else "test_step"
-                if self._trainer.testing
-                else "validation_step"
-            )
-            stack.callback(intercept(self._trainer.strategy, step, self._step))
+            trainer = self._trainer
+            step = "predict_step" if trainer.predicting else "test_step" if trainer.testing else "validation_step"
+            stack.callback(intercept(trainer.strategy, step, self._step))
             result = loop()
         if average.use == "ema":
             with unmerged(self._trainer.lightning_module):

@@ -9,10 +9,10 @@ from lightning_snapshot.base.tensors import is_fractional
 from lightning_snapshot.ema.index import TensorIndex
 from lightning_snapshot.ema.selection import Selection
 from lightning_snapshot.ema.weights import WeightSet
-from lightning_snapshot.training.strategies import Layout
+from lightning_snapshot.training.strategies import RankLayout
 
 
-def paired_by_name(state: Mapping[str, Any], layout: Layout, selection: Selection) -> WeightSet:
+def paired_by_name(state: Mapping[str, Any], layout: RankLayout, selection: Selection) -> WeightSet:
     """The tensors of `state` that belong in the shadow. Every parameter that trains must be there."""
     index, names = TensorIndex(layout, selection), [slot.name for slot in slots_of(layout.model)]
     tensors = {clean(name): value for name, value in renamed_like(state, names).items() if is_fractional(value)}

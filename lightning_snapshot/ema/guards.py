@@ -1,4 +1,4 @@
-"""Keeping what happens in a block from reaching training."""
+"""Blocks that keep a use of the average from affecting training."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -13,7 +13,7 @@ from lightning_snapshot.base.slots import ModelWatch, Slot, slots_of
 from lightning_snapshot.base.tensors import identity, is_fractional
 from lightning_snapshot.ema.selection import Selection
 from lightning_snapshot.training.parts import Part
-from lightning_snapshot.training.strategies import Layout
+from lightning_snapshot.training.strategies import RankLayout
 
 PRUNED = "_orig"  # torch adds this to a parameter's name until its pruning is made permanent.
 
@@ -45,7 +45,7 @@ class TensorIndex:
     """The weights in `selection`, frozen ones included. With none, every fractional parameter and saved buffer."""
 
     @torch.inference_mode(False)
-    def __init__(self, layout: Layout, selection: Selection | None = None) -> None:
+    def __init__(self, layout: RankLayout, selection: Selection | None = None) -> None:
         layout.reshard()
         self.layout = layout
         slots = list(filter(selection.accepts if selection else _is_saved, slots_of(layout.model)))
@@ -71,7 +71,7 @@ def _is_saved(slot: Slot) -> bool:
     return not slot.is_buffer or private.is_persistent(slot.module, slot.key)
 
 
-def _weights(layout: Layout, slots: list[Slot]) -> list[Weight]:
+def _weights(layout: RankLayout, slots: list[Slot]) -> list[Weight]:
     weights: dict[Hashable, Weight] = {}
     for slot in slots:
         tensor, is_buffer = slot.tensor, slot.is_buffer

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_snapshot.base import arguments
 from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.ema.average import Average
-from lightning_snapshot.ema.counters import Pace
+from lightning_snapshot.ema.counters import UpdateRule
 from lightning_snapshot.ema.reading import complete_state_dict
 from lightning_snapshot.ema.selection import Selection
 from lightning_snapshot.ema.shadow import Shadow
@@ -46,17 +46,17 @@ class Averaging(NotCopied, ABC):
     @property
     def num_updates(self) -> int:
         """How many times the shadow has been updated."""
-        return self._current().shadow.settle().updates
+        return self._current().shadow.confirm_last_step().updates
 
     @property
     def num_averaged_steps(self) -> int:
         """How many steps have been applied since the shadow started."""
-        return self._current().shadow.settle().averaged_steps
+        return self._current().shadow.confirm_last_step().averaged_steps
 
     @property
     def current_decay(self) -> float:
         """The decay for the next step."""
-        return self._pace().next_decay(self._current().shadow.settle())
+        return self._update_rule().next_decay(self._current().shadow.confirm_last_step())
 
     @property
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -90,14 +90,14 @@ class Averaging(NotCopied, ABC):
         if not isinstance(state_dict, Mapping) or not any(isinstance(value, Tensor) for value in state_dict.values()):
             raise arguments.invalid("state_dict", type(state_dict), "a mapping from the model's names to tensors")
         average = self._with_model()
-        before, steps = average.shadow.settle(), arguments.optional_count("steps", steps, 0)
+        before, steps = average.shadow.confirm_last_step(), arguments.optional_count("steps", steps, 0)
         counters = before._replace(
             updates=before.updates + 1,
             averaged_steps=before.averaged_steps if steps is None else steps,
             pending_decay=1.0,
             skips_warmup=True,
         )
-        if steps is None and callable(self.decay) and self._pace().next_decay(counters) == 0:
+        if steps is None and callable(self.decay) and self._update_rule().next_decay(counters) == 0:
             raise ValueError(
                 f"{self.decay!r} starts with a decay of 0, so the next step would erase this average. "
                 "Give `steps`, the number of steps that it has averaged."
@@ -115,8 +115,8 @@ class Averaging(NotCopied, ABC):
     def _with_model(self) -> Average:
         return self._current()
 
-    def _pace(self) -> Pace:
-        return Pace(self.decay, self.warmup, self.start_step, self.every_n_steps)
+    def _update_rule(self) -> UpdateRule:
+        return UpdateRule(self.decay, self.warmup, self.start_step, self.every_n_steps)
 
     def _new_shadow(self, *, shard: bool = False) -> Shadow:
         return Shadow(Selection(self.buffers == "average", self.include, self.exclude), self.device, shard)

@@ -129,8 +129,8 @@ def _scratch_size(pairs: list[Pair]) -> int:
 
 def _pack(pairs: list[Pair]) -> Tensor:
     flat = torch.cat([pair.stored.reshape(-1) for pair in pairs])
-    for pair, place in zip(pairs, flat.split([pair.live.numel() for pair in pairs]), strict=True):
-        pair.stored.set_(place.view(pair.stored.shape))
+    for pair, view in zip(pairs, flat.split([pair.live.numel() for pair in pairs]), strict=True):
+        pair.stored.set_(view.view(pair.stored.shape))
     return flat
 
 
@@ -170,7 +170,7 @@ def _differs(stored: Tensor, live: Tensor, rounding: torch.dtype | None) -> Tens
     return (((stored - live).abs() > allowance) | (stored.isnan() != live.isnan())).any()
 
 
-def not_finite(tensors: list[Tensor]) -> list[Tensor]:
+def maybe_not_finite(tensors: list[Tensor]) -> list[Tensor]:
     """Those that hold a NaN or an infinity, and perhaps some whose values are merely huge."""
     result = []
     for kind in _by_kind(Pair(tensor, tensor) for tensor in tensors):

@@ -1,4 +1,4 @@
-"""Giving a checkpoint's other sets of weights the treatment that the module gave its `state_dict`."""
+"""Applying the module's load hooks to a checkpoint's other sets of weights, as to its `state_dict`."""
 
 import copy
 from typing import Any

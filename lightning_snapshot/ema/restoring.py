@@ -19,7 +19,7 @@ from lightning_snapshot.storage.formats import HEADER, average_states, lightning
 
 
 class Restoration:
-    """One checkpoint, from the moment that it has been read.
+    """Restores the averages from one checkpoint. It is made as soon as the Trainer has read that.
 
     Args:
         trainer: The Trainer that is loading it.
@@ -128,7 +128,7 @@ class Restoration:
 
 
 def _from_lightning(checkpoint: Checkpoint, count: int) -> dict[str, Any]:
-    """The record that stands for the state of Lightning's own `WeightAveraging`."""
+    """The state of Lightning's own `WeightAveraging`, converted to our stored form."""
     epoch, step = checkpoint["epoch"], checkpoint["global_step"]
     counters = Counters(steps=step, averaged_steps=count, updates=count, epochs=epoch, trainer_epoch=epoch)
     raw = {name: value for name, value in cleaned(checkpoint["current_model_state"]).items() if is_plain(value)}

@@ -19,8 +19,8 @@ from lightning_snapshot.training.intercept import intercept
 from lightning_snapshot.training.sharded_saves import read_own_parts
 
 
-class Run:
-    """Stands around the Trainer's evaluation loops and its loading, where no hook comes early or late enough.
+class TrainerPatches:
+    """Wraps the Trainer's evaluation loops and its loading, for which no hook comes early or late enough.
 
     Args:
         trainer: The Trainer.

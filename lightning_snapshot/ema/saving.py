@@ -70,7 +70,7 @@ def _holding_the_scored_set(trainer: Trainer, averages: list[Average]) -> Iterat
 def _write(
     trainer: Trainer, averages: list[Average], held: Held, write: Callable[..., None], /, *args: Any, **kwargs: Any
 ) -> None:
-    """Complete the checkpoint last of all, when every hook has had its say about the state dict."""
+    """Add the averages' state to the checkpoint last, after every hook has edited the state dict."""
     checkpoint = args[0] if args else kwargs["checkpoint"]
     is_average = isinstance(held, Shadow) and held.counters.updates
     checkpoint[HEADER] = {"format": FORMAT, "weights": "ema" if is_average else "raw"}

@@ -11,12 +11,12 @@ from lightning_snapshot.base.atomic import Calls, assignment, atomically, new_ti
 from lightning_snapshot.base.later import LaterFlag
 from lightning_snapshot.base.tensors import is_fractional, wide
 from lightning_snapshot.ema import kernels
-from lightning_snapshot.ema.counters import Counters, Pace
+from lightning_snapshot.ema.counters import Counters, UpdateRule
 from lightning_snapshot.ema.index import TensorIndex, Weight
 from lightning_snapshot.ema.kernels import Pair
 from lightning_snapshot.ema.selection import Selection
 from lightning_snapshot.ema.weights import WeightSet
-from lightning_snapshot.training.strategies import Layout
+from lightning_snapshot.training.strategies import RankLayout
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Plan:
 
 
 class Shadow:
-    """A tensor of at least float32 for each weight that has trained. It never trades places with the model's.
+    """A tensor of at least float32 for each weight that has trained. Its memory is never swapped with the model's.
 
     A signal handler may read it, and so finish a step, between any two lines. Each change is therefore planned
     first, and made at once with the ticket that was current when the planning began.
@@ -39,7 +39,7 @@ class Shadow:
         values: The tensors.
         refreshed: Normalization statistics that were made for a validation since the last update.
         has_step: Whether the optimizer has taken a step that `counters` does not count yet.
-        counters: Until `settle`, they count a last step that the optimizer may have skipped on the device.
+        counters: Until `confirm_last_step`, they count a last step that the optimizer may have skipped on the device.
         version: Goes up with each step and each load.
     """
 
@@ -48,8 +48,8 @@ class Shadow:
         self.counters, self.values, self.refreshed, self.has_step = Counters(), WeightSet(), WeightSet(), False
         self.version = 0
         self._overflow: Tensor | None = None
-        self._doubt: tuple[LaterFlag, Counters] | None = None
-        self._layout: Layout | None = None
+        self._unconfirmed: tuple[LaterFlag, Counters] | None = None
+        self._layout: RankLayout | None = None
         self._plan: _Plan | None = None
         self._ticket = new_ticket()
 
@@ -66,7 +66,7 @@ class Shadow:
     def load(self, counters: Counters, values: WeightSet, refreshed: WeightSet | None = None) -> None:
         """Replace everything. The tensors are copied before they are first updated."""
         sets, version = {"values": values, "refreshed": refreshed or WeightSet()}, self.version + 1
-        self._change(counters=counters, **sets, has_step=False, version=version, _plan=None, _doubt=None)
+        self._change(counters=counters, **sets, has_step=False, version=version, _plan=None, _unconfirmed=None)
 
     def overwrite(self, buffers: WeightSet) -> None:
         """Take new values for those of these buffers that are averaged."""
@@ -77,7 +77,7 @@ class Shadow:
 
     # Training
 
-    def follow(self, layout: Layout) -> None:
+    def follow(self, layout: RankLayout) -> None:
         """Move with the steps from now on. Weights that have no shadow yet start from their present values."""
         self._change(_layout=layout)
         self._current_plan()
@@ -88,7 +88,7 @@ class Shadow:
 
     def forget(self) -> None:
         """Stop following, and drop the average. The steps that count toward `start_step` are kept."""
-        before = self.settle()
+        before = self.confirm_last_step()
         self._change(_layout=None)
         self.load(Counters(before.steps, before.start_at, trainer_epoch=before.trainer_epoch), WeightSet())
 
@@ -104,20 +104,21 @@ class Shadow:
             overflow = None if self._overflow is None else overflow.minimum(self._overflow.to(overflow))
         self._overflow, self.has_step = overflow, True
 
-    def take_step(self, pace: Pace) -> bool:
+    def take_step(self, rule: UpdateRule) -> bool:
         """Count the step that the optimizer has taken, if any. Returns whether there was one.
 
-        If it may have been skipped, the device itself makes the update do nothing, and `settle` mends the counters.
+        If the optimizer may have skipped it, the device decides whether the shadow moves. `confirm_last_step` later
+        corrects the counters.
         """
         overflow, had_step = self._overflow, self.has_step
-        before = self.settle() if had_step else self.counters
+        before = self.confirm_last_step() if had_step else self.counters
         changes_the_shipped_set = self.refreshed or (self.is_following and not before.updates)
         if had_step and overflow is not None and changes_the_shipped_set:
             overflow, self.has_step = None, self.has_step and not overflow
         while (ticket := self._ticket) and self.has_step:
-            counters, decay = pace.step(self.counters, is_averaging=self.is_following)
-            doubt = None if overflow is None else (LaterFlag(overflow), self.counters)
-            done = {"counters": counters, "has_step": False, "version": self.version + 1, "_doubt": doubt}
+            counters, decay = rule.step(self.counters, is_averaging=self.is_following)
+            unconfirmed = None if overflow is None else (LaterFlag(overflow), self.counters)
+            done = {"counters": counters, "has_step": False, "version": self.version + 1, "_unconfirmed": unconfirmed}
             if decay is None:
                 self._commit(ticket, [], **done)
                 continue
@@ -127,13 +128,16 @@ class Shadow:
                 kernels.repair(pair)
         return had_step
 
-    def settle(self) -> Counters:
+    def confirm_last_step(self) -> Counters:
         """The counters, without a last step that the optimizer has skipped."""
-        ticket, doubt = self._ticket, self._doubt
-        if doubt:
-            was_skipped, before = doubt
+        ticket, unconfirmed = self._ticket, self._unconfirmed
+        if unconfirmed:
+            was_skipped, before = unconfirmed
             self._commit(
-                ticket, [], _doubt=None, counters=self.counters.with_steps_of(before) if was_skipped else self.counters
+                ticket,
+                [],
+                _unconfirmed=None,
+                counters=self.counters.with_steps_of(before) if was_skipped else self.counters,
             )
         return self.counters
 
@@ -159,7 +163,7 @@ class Shadow:
         matched = [
             (weight, stored) for weight, stored in self.values.matched(index.weights) if is_fractional(stored.values)
         ]
-        faulty = set(map(id, kernels.not_finite([stored.values for _, stored in matched])))
+        faulty = set(map(id, kernels.maybe_not_finite([stored.values for _, stored in matched])))
         for weight, stored in matched:
             if id(stored.values) in faulty:
                 aside = raw.matched([weight])
@@ -201,7 +205,7 @@ class Shadow:
                 start = torch.empty_like(live, dtype=wide(live.dtype), device=self.device).copy_(start)
             pairs[weight] = Pair(start, live)
         lerp = kernels.Lerp(pairs.values())
-        masks = set(map(id, kernels.not_finite([pair.stored for pair in pairs.values()])))
+        masks = set(map(id, kernels.maybe_not_finite([pair.stored for pair in pairs.values()])))
         plan = _Plan(index, lerp, frozen, [pair for pair in pairs.values() if id(pair.stored) in masks])
         self._commit(
             ticket, [], _plan=plan, values=WeightSet.of((weight, pair.stored) for weight, pair in pairs.items())

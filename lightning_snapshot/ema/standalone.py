@@ -146,7 +146,7 @@ class EMA(Averaging):
             self.load_state_dict(unloaded)
         if not average.switch.is_training:  # A Trainer's run on the same model has ended.
             average.switch = Switch.for_training(self._model, None)
-        average.take_step(self._pace())
+        average.take_step(self._update_rule())
         shadow = average.shadow
         if not shadow.is_following and (shadow.values or (shadow.counters.steps or 0) >= self.start_step):
             average.start()

@@ -15,7 +15,7 @@ from lightning_snapshot.ema.index import TensorIndex, Weight
 from lightning_snapshot.ema.kernels import Pair, copy_calls
 from lightning_snapshot.ema.shadow import Shadow
 from lightning_snapshot.ema.weights import WeightSet
-from lightning_snapshot.training.strategies import Layout
+from lightning_snapshot.training.strategies import RankLayout
 
 RAW = sentinel("RAW")
 OTHER = sentinel("OTHER")  # Weights that the user has loaded or edited between runs.
@@ -26,7 +26,7 @@ _SWITCHES: weakref.WeakSet[Switch] = weakref.WeakSet()
 
 @dataclass(eq=False)
 class _Block:
-    """What to go back to. With no `saved` values, the set `previous` is written afresh."""
+    """What the model held before a block. With no `saved` values, the set `previous` is written again."""
 
     previous: Held
     saved: WeightSet | None
@@ -75,13 +75,13 @@ class Switch:
             raise RuntimeError("This EMACallback has no model yet. Run it in a Trainer first.")
         index = self._index
         if index is None or index.is_outdated():
-            index = TensorIndex(Layout(self.model, self.strategy))
+            index = TensorIndex(RankLayout(self.model, self.strategy))
             self.raw = self.raw.following(index)
         self._index = index if self.is_training or self._blocks else None
         return index
 
     def raw_apart(self) -> WeightSet:
-        """The raw values that cannot be read from the model."""
+        """The raw values that are stored apart, because the model does not hold them now."""
         return WeightSet() if self.holds is RAW and self._blocks else self.raw
 
     def found(self, *candidates: Shadow, alone: bool = False) -> Held:
@@ -115,7 +115,7 @@ class Switch:
         return [name for name in new if name.rpartition(".")[0] in layers and index.by_name[name].trains]
 
     def would_score(self, target: Held) -> bool:
-        """Whether `target` has to be put in to be scored or saved. What the user has chosen or loaded stays."""
+        """Whether scoring or saving must first put `target` in. Weights that the user chose or loaded are kept."""
         return self.holds is not target and not self.in_a_users_block(self.model) and self.found() is self.holds
 
     @contextmanager

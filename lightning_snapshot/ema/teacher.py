@@ -15,7 +15,7 @@ from lightning_snapshot.ema.weights import WeightSet
 
 
 class _Placeholder(nn.Module):
-    """Takes the teacher's place among a module's children, since torch insists on registering something."""
+    """Is registered as a module's child in place of the teacher, since torch must register something."""
 
 
 class Teacher:

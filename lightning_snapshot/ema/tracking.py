@@ -14,7 +14,7 @@ from lightning_snapshot.base.modes import overriding_train, set_modes, unmerged
 from lightning_snapshot.base.replica import blank, is_cached_property
 from lightning_snapshot.base.slots import Entries, ModelWatch, Slot, slots_of
 from lightning_snapshot.base.tensors import is_plain
-from lightning_snapshot.ema.twins import Twins
+from lightning_snapshot.ema.replica_tensors import ReplicaTensors
 
 
 class _Layer(NamedTuple):
@@ -42,7 +42,7 @@ class TrackingReplica:
         self._layers: dict[int, _Layer] = {}  # By `id`, since the hash of a `Metric` changes with its state.
         self._build(sources, None)
         self.module = self._layers[id(model)].twin.eval()
-        self._twins.refuse_stray_writes()
+        self._tensors.refuse_shared_writes()
 
     def is_outdated(self) -> bool:
         """Whether the model's layers have changed, or its parameters have been replaced or moved."""
@@ -57,20 +57,20 @@ class TrackingReplica:
                 makes it an error to differentiate what it has computed so far.
             thoroughly: Whether to look at every attribute, not only at layers, tensors, numbers and strings.
         """
-        twins = self._twins
-        twins.refuse_stray_writes()
+        tensors = self._tensors
+        tensors.refuse_shared_writes()
         if has_moved:
-            twins.outdate_graphs()
-            if twins.drop_edits():
+            tensors.outdate_graphs()
+            if tensors.drop_edits():
                 self._forget_attributes()
                 thoroughly = True
-        if thoroughly or sources is not self._sources or self.is_outdated() or not twins.buffers_fit():
+        if thoroughly or sources is not self._sources or self.is_outdated() or not tensors.buffers_fit():
             old = self.ids
             with unmerged(self.module):
-                self._build(sources, twins)
+                self._build(sources, tensors)
             set_modes({module: self.module.training for module in self.module.modules() if id(module) not in old})
         elif self._overrides_train:
-            with unmerged(self._model) if twins.copy_from_the_model() else nullcontext(), unmerged(self.module):
+            with unmerged(self._model) if tensors.copy_from_the_model() else nullcontext(), unmerged(self.module):
                 self._update()
         else:
             self._update()
@@ -84,22 +84,22 @@ class TrackingReplica:
     def _update(self) -> None:
         if not self._plain_values.hold(self._plain_objects):
             self._copy_plain_values()
-        self._twins.update()
+        self._tensors.update()
 
     @torch.inference_mode(False)  # Autograd refuses tensors that were made in inference mode.
-    def _build(self, sources: Mapping[str, Tensor], earlier: Twins | None) -> None:
+    def _build(self, sources: Mapping[str, Tensor], earlier: ReplicaTensors | None) -> None:
         model = self._model
         with unmerged(model):
             slots, known = slots_of(model), self._layers
             self._layers = {id(module): known.get(id(module)) or _blank(module) for module in model.modules()}
             self.ids = frozenset(id(layer.twin) for layer in self._layers.values())
-            self._twins = Twins(slots, sources, self._holder_of, earlier)
+            self._tensors = ReplicaTensors(slots, sources, self._holder_of, earlier)
             copier = self._copier()
             for layer in self._layers.values():
                 for name in {**layer.copied, **vars(layer.original)}:
                     _copy_attribute(layer, name, copier)
-            self._twins.install()
-            self._twins.update()
+            self._tensors.install()
+            self._tensors.update()
             self._plain_names = [
                 (layer, name)
                 for layer in self._layers.values()
@@ -116,7 +116,7 @@ class TrackingReplica:
 
     def _copier(self) -> Copier:
         modules = {id(key): twin for original, twin, _ in self._layers.values() for key in (original, twin)}
-        return Copier(modules | self._twins.map.by_id, self._twins.map, self._twins.map.view_of)
+        return Copier(modules | self._tensors.map.by_id, self._tensors.map, self._tensors.map.view_of)
 
     def _copy_plain_values(self) -> None:
         """Follow numbers and flags, such as a temperature that a schedule sets. A cache that fills is left behind."""

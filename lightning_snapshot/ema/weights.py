@@ -32,7 +32,7 @@ class Stored(NamedTuple):
     @classmethod
     def of(cls, weight: Weight, values: Tensor) -> Stored:
         """Values for this rank's part of `weight`."""
-        return cls(values, weight.part.outline, None if weight.is_buffer else weight.tensor)
+        return cls(values, weight.part.spec, None if weight.is_buffer else weight.tensor)
 
     def whole(self) -> Tensor:
         """The whole tensor. Collective if it is a share."""
@@ -55,7 +55,7 @@ class Stored(NamedTuple):
     def pair(self, weight: Weight, live: Tensor | None = None) -> Pair:
         """The elements that this rank has both here and in `weight`, or in `live` as its values."""
         live = weight.part.live if live is None else live
-        if self.part and not weight.part.outline:
+        if self.part and not weight.part.spec:
             return Pair(self.values, self.part.cut(live))
         return Pair(self.for_part(weight), live)
 
@@ -132,7 +132,7 @@ class WeightSet(dict[str, Stored]):
             ):
                 if name.removesuffix(PRUNED) in weight.names:
                     values, live = stored.pair(weight)
-                    stored = Stored(pruned_like(values, live), stored.part or weight.part.outline, weight.tensor)
+                    stored = Stored(pruned_like(values, live), stored.part or weight.part.spec, weight.tensor)
                 del result[name]
                 result.update(dict.fromkeys(weight.names, stored))
         return self if result.keys() == self.keys() else result
@@ -163,7 +163,7 @@ class WeightSet(dict[str, Stored]):
         pairs: list[Pair] = []
         gathering: Calls = []
         for weight, stored in self.matched(index.weights):
-            if stored.part and not weight.part.outline:
+            if stored.part and not weight.part.spec:
                 gathering.append(partial(_gather_into, weight.part.live, stored))
             elif not weight.is_buffer or can_be_written(weight.part.live):
                 pairs.append(stored.pair(weight))

@@ -1,4 +1,4 @@
-"""Following the operators of a first call, so that whatever a replica has missed becomes an error."""
+"""Checking each operator of a first call, so that a use of another's weights becomes an error."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -48,7 +48,7 @@ class Audit(private.DispatchMode):
                 self._labels[tensor.untyped_storage()] = _Label(owner, name)
 
     def run(self, member: int | None, call: Callable[[], Any], shared: Iterable[tuple[Address, Tensor]] = ()) -> Any:
-        """The result of `call`, which must owe nothing to another's weights, and must not write to `shared`."""
+        """Run `call`. Raise if its result depends on another's weights, or if it writes to `shared`."""
         self._member = member
         aliases = (item for item in shared if isinstance(item[1], Alias) and item[1].numel())
         self._protected = WeakKeyDictionary({tensor.untyped_storage(): address for address, tensor in aliases})

@@ -13,11 +13,16 @@ type Values = Tensor | Sequence[Tensor]  # A tensor has the members on its first
 
 
 class Running[T](Protocol):
-    """An average under way. Each share that is added is above 0, and together they are 1."""
+    """A running average. Each share that is added is above 0, and together they are 1."""
 
     def add(self, value: T, share: float) -> None: ...
 
     def result(self) -> T: ...
+
+
+def unless_even(shares: Sequence[float]) -> Shares:
+    """The shares, or ``None`` if they are all equal."""
+    return None if min(shares) == max(shares) else shares
 
 
 def over[T](running: Running[T], values: Iterable[T], shares: Shares = None) -> T:
@@ -160,7 +165,7 @@ def class_dimension(shape: Sequence[int], class_dim: int | None) -> int:
         raise ValueError(f"Logits of shape {tuple(shape)} need `class_dim`: 1 for segmentation, -1 for sequences.")
     dim = -1 if class_dim is None else class_dim
     if len(shape) >= 2 and not -len(shape) <= dim < len(shape):
-        raise ValueError(f"`class_dim={dim}` is not a dimension of logits of shape {tuple(shape)}.")
+        raise ValueError(f"`class_dim={dim}` is not a dimension of logits of shape {tuple(shape)}. Try 1 or -1.")
     if len(shape) < 2 or shape[dim] == 1:
         raise ValueError(
             f"A softmax over an output of shape {tuple(shape)} would mix samples or always give 1. Use "

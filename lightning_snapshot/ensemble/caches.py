@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_snapshot.base.private import is_batched
 from lightning_snapshot.base.structure import reachable_tensors
 from lightning_snapshot.base.tensors import is_fractional, same
-from lightning_snapshot.ensemble.per_member import Each
+from lightning_snapshot.ensemble.per_member import PerMemberObject
 
 _CACHE_NAME = re.compile("cache|past|kv|mem", re.IGNORECASE)
 _PROBLEM = (
@@ -27,8 +27,8 @@ def is_a_cache(value: Any) -> bool:
 
 
 def joined(caches: Sequence[Any]) -> Any:
-    """The one cache that stands for the members'."""
-    return caches[0] if all(cache is caches[0] for cache in caches) else Each(caches, _PROBLEM)
+    """The members' caches as one object."""
+    return caches[0] if all(cache is caches[0] for cache in caches) else PerMemberObject(caches, _PROBLEM)
 
 
 def refuse_filled(cache: Any) -> None:
@@ -41,12 +41,12 @@ def refuse_filled(cache: Any) -> None:
 
 
 def divide(cache: Any, count: int) -> None:
-    """Turn the caller's empty cache into one that stands for a copy for each member."""
+    """Turn the user's empty cache, in place, into a proxy for one copy for each member."""
     refuse_filled(cache)
     copies = [copy.deepcopy(cache) for _ in range(count)]
     vars(cache).clear()
-    object.__setattr__(cache, "__class__", Each)
-    Each.__init__(cache, copies, _PROBLEM)
+    object.__setattr__(cache, "__class__", PerMemberObject)
+    PerMemberObject.__init__(cache, copies, _PROBLEM)
 
 
 def refuse_lost_writes(module: nn.Module, name: int | str, given: Any, used: Any) -> None:

@@ -1,4 +1,4 @@
-"""One averaged call, and making a front's targets lead to it."""
+"""One averaged call, and redirecting the caller's targets to it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,29 +11,29 @@ from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.structure import tensors_in
 from lightning_snapshot.base.tensors import is_recording_python, is_tracing, same
-from lightning_snapshot.ensemble.carried import refuse_mixed
+from lightning_snapshot.ensemble.caller import Caller
+from lightning_snapshot.ensemble.carried import refuse_changed_features
 from lightning_snapshot.ensemble.early_exit import run_until_sure
-from lightning_snapshot.ensemble.front import Front
 from lightning_snapshot.ensemble.generation import Merge, can_generate, make_generate
+from lightning_snapshot.ensemble.group import FirstCall, MemberGroup
 from lightning_snapshot.ensemble.inputs import Inputs
-from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.merging import Carry, Merger
 from lightning_snapshot.ensemble.outputs import stack
 from lightning_snapshot.ensemble.sums import copied
-from lightning_snapshot.ensemble.team import FirstCall, Team
-from lightning_snapshot.ensemble.vectorized import Run, Vectorized
+from lightning_snapshot.ensemble.vectorized import MemberOutputs, Vectorized
 
-_APPLIED: dict[int, object] = {}  # By the `id` of each model that is a front, whose front it is.
+_APPLIED: dict[int, object] = {}  # For each model inside `applied()`, by its `id`: the object that applied it.
 
 
-def applier_of(model: nn.Module) -> object | None:
+def ensemble_applied_to(model: nn.Module) -> object | None:
     """The object that has marked `model` with `mark_applied`."""
     return _APPLIED.get(id(model))
 
 
-def mark_applied(model: nn.Module, applier: object) -> Callable[[], object]:
-    """Note that `model` does not have its own tensors, and return the undoing."""
-    _APPLIED[id(model)] = applier
+def mark_applied(model: nn.Module, ensemble: object) -> Callable[[], object]:
+    """Note that `model` is inside `applied()`, and return a function that removes the note."""
+    _APPLIED[id(model)] = ensemble
     return partial(_APPLIED.pop, id(model))
 
 
@@ -42,7 +42,7 @@ class Calls(NotCopied):
 
     Args:
         layout: The model's.
-        team: The members.
+        group: The members.
         merger: The user's rules.
         targets: The keys of the targets.
         early_exit: The margin at which to stop.
@@ -55,45 +55,45 @@ class Calls(NotCopied):
 
     def __init__(
         self,
-        layout: Layout,
-        team: Team,
+        layout: ModuleLayout,
+        group: MemberGroup,
         merger: Merger,
         targets: Sequence[int],
         early_exit: float | None,
         vectorized: Vectorized | None = None,
     ) -> None:
-        self.team, self.targets, self.vectorized = team, targets, vectorized
+        self.group, self.targets, self.vectorized = group, targets, vectorized
         self._layout, self._merger, self._early_exit = layout, merger, early_exit
         self.observer: Callable[[Any], None] | None = None
         self.passes_features = False
 
-    def with_team(self, team: Team) -> Calls:
+    def with_group(self, group: MemberGroup) -> Calls:
         """The same calls, on other members, which run one at a time."""
-        return Calls(self._layout, team, self._merger, self.targets, self._early_exit)
+        return Calls(self._layout, group, self._merger, self.targets, self._early_exit)
 
     def with_merger(self, merger: Merger) -> Calls:
         """The same calls, merged by other rules."""
-        return Calls(self._layout, self.team, merger, self.targets, self._early_exit, self.vectorized)
+        return Calls(self._layout, self.group, merger, self.targets, self._early_exit, self.vectorized)
 
     def averaged(self, key: int, inputs: Inputs, merge: Merge | None = None) -> Any:
         """The members' outputs from the module with this key, merged by `merge` or else by the user's rules."""
-        team, is_eager = self.team, not is_tracing()
+        group, is_eager = self.group, not is_tracing()
         first = self.audit(key, inputs) if is_eager else None
         is_watched = is_eager or is_recording_python()
         if is_watched:
-            team.before_call()
+            group.before_call()
         # A graph has no Python left to save, and a transform of the user's would change the batched tensors' meaning.
         vectorized = self.vectorized if self.vectorized and is_eager and not private.is_inside_a_transform() else None
         try:
-            run = vectorized.run(key, inputs, first) if vectorized else partial(team.run, key, inputs, first)
+            run = vectorized.run(key, inputs, first) if vectorized else partial(group.run, key, inputs, first)
             result = self._merged(key, run, inputs, first, merge)
         except BaseException:
-            team.after_failure()
+            group.after_failure()
             raise
         if is_watched and not vectorized:
-            team.after_call()
+            group.after_call()
         if first:
-            team.mark_audited(first)
+            group.mark_audited(first)
         return result
 
     def stacked(self, key: int, inputs: Inputs) -> Any:
@@ -104,33 +104,35 @@ class Calls(NotCopied):
         """An audit, for the first calls of each kind. A `key` of ``None`` is for the code around the targets."""
         is_applied = self._layout.root in _APPLIED
         signature = (key, is_applied, len(inputs.args), *inputs.kwargs)
-        shapes = self.team.audited.get(signature, ())
+        shapes = self.group.audited.get(signature, ())
         if len(shapes) >= _SHAPES_TO_AUDIT or (shape := _first_shape(inputs)) in shapes:
             return None
         with private.unobserved():
             return FirstCall(signature, shape, {} if is_applied else self._models_own_tensors())
 
-    def lead_here(self, front: Front) -> None:
+    def redirect_targets(self, caller: Caller) -> None:
         """Make the model or a replica behave as the ensemble."""
-        layout, layers = self._layout, front.layers
-        front.take_tensors()
+        layout, layers = self._layout, caller.layers
+        caller.take_tensors()
         for key in self.targets:
-            front.redirect(key, partial(self._redirected, key, layers is layout.layers))
+            caller.redirect(key, partial(self._redirected, key, layers is layout.layers))
         for key in layout.switching:
-            front.intercept(key, "train", partial(self._set_mode, key, layers[key]))
-        involved = {*self.targets, *(id(module) for place in layout.differing for module, _ in place.slots)}
+            caller.intercept(key, "train", partial(self._set_mode, key, layers[key]))
+        involved = {*self.targets, *(id(module) for entry in layout.differing for module, _ in entry.slots)}
         involved.update(map(id, layout.extra.values()))
         for key, layer in layout.layers.items():
             if can_generate(layer) and not involved.isdisjoint(map(id, layer.modules())):
-                make_generate(front, key, self._merger, self.averaged)
+                make_generate(caller, key, self._merger, self.averaged)
 
-    def _merged(self, key: int, run: Run, inputs: Inputs, first: FirstCall | None, merge: Merge | None) -> Any:
+    def _merged(
+        self, key: int, run: MemberOutputs, inputs: Inputs, first: FirstCall | None, merge: Merge | None
+    ) -> Any:
         merger = self._merger
         if merge:
             return merge(run, inputs)
         if self._early_exit:
             return run_until_sure(
-                lambda index, subset: self.team.run(key, subset, first, index),
+                lambda index, subset: self.group.run(key, subset, first, index),
                 inputs,
                 merger.shares,
                 self._early_exit,
@@ -144,37 +146,37 @@ class Calls(NotCopied):
         return self.averaged(key, Inputs(args, kwargs))
 
     def _set_mode(self, key: int, layer: nn.Module, _: object, /, mode: bool = True) -> nn.Module:
-        self.team.set_mode(key, mode)
+        self.group.set_mode(key, mode)
         return layer
 
     def _carry(self, key: int, inputs: Inputs) -> Carry:
         if len(self.targets) == 1:
             return _STATE
         name = self._layout.names[key]
-        refuse_mixed(inputs, name, self.team.samples)
+        refuse_changed_features(inputs, name, self.group.samples)
         self.passes_features |= any(
             type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors_in(inputs).values()
         )
         return Carry(prediction=True, target=name)
 
-    def _observed(self, run: Run) -> Run:
+    def _observed(self, run: MemberOutputs) -> MemberOutputs:
         if not self.observer:
             return run
         outputs = self._all_outputs(run)
         self.observer(stack(outputs))
         return outputs.__getitem__
 
-    def _all_outputs(self, run: Run) -> list[Any]:
-        return [copied(run(index)) for index in range(len(self.team.members))]
+    def _all_outputs(self, run: MemberOutputs) -> list[Any]:
+        return [copied(run(index)) for index in range(len(self.group.members))]
 
     def _models_own_tensors(self) -> Mapping[str, Tensor]:
-        """Those that a member must not use, which leaves out a frozen base that all have in common with the model."""
-        sources = self.team.members[0].sources.items()
-        found = ((place, place.read(self._layout.layers), source) for place, source in sources)
+        """The model's tensors that no member may use. A frozen base that equals the members' is allowed."""
+        sources = self.group.members[0].sources.items()
+        found = ((entry, entry.read(self._layout.layers), source) for entry, source in sources)
         return {
-            place.name: own
-            for place, own, source in found
-            if type(own) in (Tensor, nn.Parameter) and (place in self._layout.differing or not same(own, source))
+            entry.name: own
+            for entry, own, source in found
+            if type(own) in (Tensor, nn.Parameter) and (entry in self._layout.differing or not same(own, source))
         }
 
 

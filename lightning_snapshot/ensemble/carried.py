@@ -1,4 +1,4 @@
-"""Outputs that are the members' mean to arithmetic, and each member's own when they are passed back."""
+"""Outputs that act as the members' mean in arithmetic, but give each member its own value when passed back."""
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import takewhile
@@ -38,13 +38,13 @@ class Carried(PerMember):
 
     @staticmethod
     def of(mean: Tensor, members: Sequence[Tensor], origins: frozenset[Origin]) -> Carried:
-        """One with these values."""
+        """A `Carried` with this mean and these members' values."""
         result = mean.as_subclass(Carried)
         result.members, result.origins = members, origins
         return result
 
     def single(self) -> Tensor:
-        return Mixed.of(_plain(self), self.origins)
+        return ChangedFeatures.of(_plain(self), self.origins)
 
     def shared_part(self) -> Tensor:
         return _plain(self)
@@ -62,15 +62,15 @@ class Carried(PerMember):
         for own in written.members:  # Its views read these too.
             own.copy_(_plain(written))
         if written.origins:
-            written.__class__ = Mixed  # type: ignore[assignment]
+            written.__class__ = ChangedFeatures  # type: ignore[assignment]
         return written
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(_plain(self))
 
 
-class Mixed(Tensor):
-    """What arithmetic has made of the mean of some features. It is marked so that the next target can refuse it."""
+class ChangedFeatures(Tensor):
+    """The result of arithmetic on the mean of some features. It is marked so that the next target can refuse it."""
 
     origins: frozenset[Origin]
 
@@ -79,7 +79,7 @@ class Mixed(Tensor):
         """`tensor`, marked unless it is a decision, such as a token."""
         if not (origins and is_fractional(tensor)):
             return tensor
-        result = tensor.as_subclass(Mixed)
+        result = tensor.as_subclass(ChangedFeatures)
         result.origins = origins
         return result
 
@@ -94,8 +94,10 @@ class Mixed(Tensor):
         name = getattr(func, "__name__", "")
         if name.startswith("new_") or name.endswith("_like") or (name in ("to", "type_as") and type(args[0]) is Tensor):
             return result
-        origins = frozenset().union(*(leaf.origins for _, leaf in leaves((args, kwargs)) if isinstance(leaf, Mixed)))
-        return map_tensors(lambda tensor: Mixed.of(tensor, origins), result) if tensors_in(result) else result
+        origins = frozenset().union(
+            *(leaf.origins for _, leaf in leaves((args, kwargs)) if isinstance(leaf, ChangedFeatures))
+        )
+        return map_tensors(lambda tensor: ChangedFeatures.of(tensor, origins), result) if tensors_in(result) else result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.detach().clone()
@@ -108,9 +110,9 @@ class Mixed(Tensor):
 
 
 def as_mean(tensor: Tensor) -> Tensor:
-    """The plain tensor that `tensor` is to arithmetic."""
+    """`tensor` as a plain tensor: the members' mean, if it holds a value for each."""
     tensor = tensor.single() if isinstance(tensor, PerMember) else tensor
-    return _plain(tensor) if isinstance(tensor, Mixed) else tensor
+    return _plain(tensor) if isinstance(tensor, ChangedFeatures) else tensor
 
 
 def as_means(output: Any, *, keeping_state: bool) -> Any:
@@ -119,12 +121,12 @@ def as_means(output: Any, *, keeping_state: bool) -> Any:
     prediction = find_prediction(output) if keeping_state else None
     for path, tensor in tensors.items():
         is_state = keeping_state and isinstance(tensor, PerMember) and path != prediction
-        if isinstance(tensor, PerMember | Mixed) and not is_state:
+        if isinstance(tensor, PerMember | ChangedFeatures) and not is_state:
             output = replaced(output, path, as_mean(tensor))
     return output
 
 
-def refuse_mixed(inputs: Any, target: str, samples: set[Origin]) -> None:
+def refuse_changed_features(inputs: Any, target: str, samples: set[Origin]) -> None:
     """Raise if `inputs` hold features that came from another target and were changed on the way.
 
     Args:
@@ -134,7 +136,10 @@ def refuse_mixed(inputs: Any, target: str, samples: set[Origin]) -> None:
             denoiser's. Their mean is what is meant, so any target may have it. This adds to them.
     """
     origins = {
-        origin for tensor in tensors_in(inputs).values() if isinstance(tensor, Mixed) for origin in tensor.origins
+        origin
+        for tensor in tensors_in(inputs).values()
+        if isinstance(tensor, ChangedFeatures)
+        for origin in tensor.origins
     }
     samples.update(origin for origin in origins if origin.target == target)
     if sources := sorted({origin.target for origin in origins - samples}):

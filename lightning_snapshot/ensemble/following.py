@@ -7,22 +7,22 @@ from torch import Tensor, nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.replica import alias_of, is_cached_property
 from lightning_snapshot.base.structure import reachable_tensors
-from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.entries import StateEntry
+from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member, kept_copy
-from lightning_snapshot.ensemble.places import Place
 from lightning_snapshot.ensemble.watch import Address
 
 
 class Settings:
-    """Tells a setting, such as a threshold, from what the model's own calls and changes of mode leave on it.
+    """Finds the settings, such as a threshold, that the user has changed on the model.
 
-    Those are computed from the model's own weights, so no member may get them. Nor does any get the model's
-    values at `places`, which the snapshots fill.
+    Attributes that `forward` or `train` assign come from the model's own weights, so no member gets them. Nor the
+    values at `entries`, which the snapshots fill.
     """
 
-    def __init__(self, layout: Layout, places: Iterable[Place]) -> None:
+    def __init__(self, layout: ModuleLayout, entries: Iterable[StateEntry]) -> None:
         self._layout, self._assigned = layout, layout.assigned_by_forward | layout.assigned_by_train
-        self._watch = layout.watch(layout.layers, ["training"], places)
+        self._watch = layout.watch(layout.layers, ["training"], entries)
 
     def have_changed(self) -> bool:
         """Whether the model has changed in any way since the last `pass_on`."""

@@ -10,9 +10,9 @@ from torch import nn
 from lightning_snapshot.base.names import is_a, listed
 from lightning_snapshot.base.structure import children, replaced
 from lightning_snapshot.base.tensors import is_tracing, wide
-from lightning_snapshot.ensemble.front import Front
+from lightning_snapshot.ensemble.caller import Caller
 from lightning_snapshot.ensemble.inputs import Inputs
-from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.merging import Carry, Merger
 
 type Merge = Callable[[Callable[[int], Any], Inputs], Any]
@@ -26,7 +26,7 @@ def can_generate(module: nn.Module) -> bool:
     return is_a(module, "GenerationMixin")
 
 
-def find_generator(layout: Layout, targets: Sequence[int]) -> int:
+def find_generator(layout: ModuleLayout, targets: Sequence[int]) -> int:
     """The key of the module whose `generate` is the ensemble's: the model, a target, or else the only one."""
     names = {key: name for key, name in layout.names.items() if callable(getattr(layout.layers[key], "generate", None))}
     outermost = [key for key, name in names.items() if not any(name.startswith(f"{each}.") for each in names.values())]
@@ -39,16 +39,16 @@ def find_generator(layout: Layout, targets: Sequence[int]) -> int:
     )
 
 
-def make_generate(front: Front, key: int, merger: Merger, averaged: Averaged) -> None:
-    """While one of the front's modules generates, have every member run in its place, each with its own cache.
+def make_generate(caller: Caller, key: int, merger: Merger, averaged: Averaged) -> None:
+    """While one of the caller's modules generates, have every member run in its place, each with its own cache.
 
     Args:
-        front: The front.
+        caller: The caller.
         key: The module's key.
         merger: The ensemble's, for its shares and temperature.
         averaged: Runs each member's module with a given key, and merges their outputs in a given way.
     """
-    model: Any = front.layers[key]
+    model: Any = caller.layers[key]
 
     def generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with _generating.set(model):
@@ -59,11 +59,11 @@ def make_generate(front: Front, key: int, merger: Merger, averaged: Averaged) ->
             return original(*args, **kwargs)
         return averaged(key, Inputs(args, kwargs), merge)
 
-    front.intercept(key, "generate", generate)
-    front.redirect(key, partial(call, key, partial(_next_token, merger)))
+    caller.intercept(key, "generate", generate)
+    caller.redirect(key, partial(call, key, partial(_next_token, merger)))
     if model.config.is_encoder_decoder:
-        encoder = next(key for key, layer in front.layers.items() if layer is model.get_encoder())
-        front.redirect(encoder, partial(call, encoder, partial(_encoded, merger)))
+        encoder = next(key for key, layer in caller.layers.items() if layer is model.get_encoder())
+        caller.redirect(encoder, partial(call, encoder, partial(_encoded, merger)))
 
 
 def _encoded(rules: Merger, run: Callable[[int], Any], inputs: Inputs) -> Any:

@@ -12,10 +12,10 @@ from torch import nn
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
-from lightning_snapshot.ensemble.banks import Conversion
 from lightning_snapshot.ensemble.carried import as_means
 from lightning_snapshot.ensemble.core import Ensemble
-from lightning_snapshot.ensemble.run import Run
+from lightning_snapshot.ensemble.run import TrainerRun
+from lightning_snapshot.ensemble.stores import Conversion
 from lightning_snapshot.ensemble.uncertainty import Task, uncertainty
 from lightning_snapshot.training.strategies import check_strategy
 
@@ -26,6 +26,7 @@ else:
 
 LIGHTNING_MODULES = (pl.LightningModule, pytorch_lightning.LightningModule)
 
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _STAGES = ("validation", "test", "predict")
 _STAGE_HOOKS = [
     *(f"{stage}_step" for stage in _STAGES),
@@ -36,7 +37,7 @@ _STAGE_HOOKS = [
         for edge in ("start", "end")
     ),
     *("on_validation_model_train", "on_test_model_train"),
-    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+    *TRANSFER_HOOKS,
 ]
 # These may build or inspect the model, so they see it as it is.
 _DATA_HOOKS = ["prepare_data", "val_dataloader", "test_dataloader", "predict_dataloader"]
@@ -55,7 +56,7 @@ class ModelHooks(_Base, NotCopied):
 
     ensemble: Ensemble
     _uncertainty_task: Task | None
-    _current_run: Run | None
+    _current_run: TrainerRun | None
 
     def applied(self) -> AbstractContextManager[None]:
         """A block in which the model itself behaves as the ensemble, for its own `sample` or `generate`."""
@@ -67,7 +68,7 @@ class ModelHooks(_Base, NotCopied):
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer.strategy, "SnapshotEnsembleModule", sharding=False)
         if self._has_hooks:
-            self._run.call(partial(self._call, "setup", stage))
+            self._run.call(partial(self._call, "setup", stage))  # The first use of `_run` begins the run.
             self.ensemble.restore_submodules()  # Some modules build their layers anew for every stage.
 
     def teardown(self, stage: str) -> None:
@@ -93,11 +94,15 @@ class ModelHooks(_Base, NotCopied):
         return self._predicted(partial(self, batch))
 
     @property
-    def _run(self) -> Run:
+    def _run(self) -> TrainerRun:
         """The Trainer's run, which the first hook begins."""
         if self._current_run is None:
-            self._current_run = Run(self, self.ensemble.model, partial(setattr, self, "_current_run", None))
+            self._current_run = TrainerRun(self, self.ensemble.model, partial(setattr, self, "_current_run", None))
         return self._current_run
+
+    @property
+    def _has_hooks(self) -> bool:
+        return isinstance(self.ensemble.model, LIGHTNING_MODULES)
 
     def _start(self, name: str) -> None:
         self.eval()
@@ -107,8 +112,8 @@ class ModelHooks(_Base, NotCopied):
                 self._run.switch_to_evaluation(partial(self._call, name))
 
     def _relay_hooks(self) -> None:
-        """Take on the hooks that the model overrides. Lightning reads their signatures to choose their arguments."""
-        self._has_hooks, self._current_run = isinstance(self.ensemble.model, LIGHTNING_MODULES), None
+        """Forward the hooks that the model overrides. Lightning reads their signatures to choose their arguments."""
+        self._current_run = None
         self._relayed = [name for name in _STAGE_HOOKS + _DATA_HOOKS if overrides(self.ensemble.model, name)]
         for name in self._relayed:
             hook = getattr(self.ensemble.model, name)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from lightning_snapshot.base.structure import map_leaves
 from lightning_snapshot.base.tensors import is_tracing
 from lightning_snapshot.ensemble import caches
-from lightning_snapshot.ensemble.carried import Mixed, as_mean
-from lightning_snapshot.ensemble.per_member import MEMBER, members_of, own_value, stands_for_all
+from lightning_snapshot.ensemble.carried import ChangedFeatures, as_mean
+from lightning_snapshot.ensemble.per_member import MEMBER, is_per_member, members_of, own_value
 
 _PLAIN = (type(None), int, float, complex, str, bytes, slice, enum.Enum, torch.dtype, torch.device, torch.Generator)
 _CODE = (nn.Module, type, FunctionType, MethodType, BuiltinFunctionType, partial)
@@ -56,14 +56,14 @@ def copy_for(
                 if count == 1:
                     return leaf
                 caches.divide(leaf, count)
-            if stands_for_all(leaf):
+            if is_per_member(leaf):
                 own = members_of(leaf)[member]
                 return own.to(device) if device and isinstance(own, Tensor) else own
             if isinstance(leaf, _CODE):
                 return leaf if is_tracing() else rebind(leaf)
             if not isinstance(leaf, Tensor):
                 return copy.deepcopy(leaf, {MEMBER: member})  # type: ignore[dict-item]
-            leaf = as_mean(leaf) if isinstance(leaf, Mixed) else leaf
+            leaf = as_mean(leaf) if isinstance(leaf, ChangedFeatures) else leaf
         return leaf.clone() if device is None else leaf.to(device, copy=True)
 
     args = tuple([copied(arg) if type(arg) is Tensor else map_leaves(copied, arg) for arg in inputs.args])
@@ -75,5 +75,5 @@ def refuse_lost_writes(module: nn.Module, member: int, given: Inputs, used: Inpu
     named: list[tuple[int | str, Any]] = [*enumerate(given.args), *given.kwargs.items()]
     arguments = zip(named, (*used.args, *used.kwargs.values()), strict=True)
     for (name, original), after in arguments:
-        if not (after is original or isinstance(original, Tensor) or stands_for_all(original)):
+        if not (after is original or isinstance(original, Tensor) or is_per_member(original)):
             caches.refuse_lost_writes(module, name, own_value(original, member), after)

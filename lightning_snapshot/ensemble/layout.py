@@ -11,13 +11,13 @@ from lightning_snapshot.base.modes import overriding_train
 from lightning_snapshot.base.names import STATISTICS, clean
 from lightning_snapshot.base.replica import Layers, layers_of
 from lightning_snapshot.ensemble.assignments import assigned_from
-from lightning_snapshot.ensemble.places import Place, modules_but_metrics
+from lightning_snapshot.ensemble.entries import StateEntry, modules_but_metrics
 from lightning_snapshot.ensemble.watch import Address, Watch
 
 _STATISTICS = ("num_batches_tracked", *STATISTICS)
 
 
-class Layout:
+class ModuleLayout:
     """The model's modules, by the keys that `Layers` has.
 
     Args:
@@ -34,7 +34,7 @@ class Layout:
         assigned_by_forward: Those that a call may assign.
     """
 
-    def __init__(self, model: nn.Module, differing: Collection[Place], extra: Mapping[str, nn.Module]) -> None:
+    def __init__(self, model: nn.Module, differing: Collection[StateEntry], extra: Mapping[str, nn.Module]) -> None:
         self.layers, self.root, self.differing, self.extra = layers_of(model), id(model), differing, extra
         self.names = {id(module): clean(name) for name, module in modules_but_metrics(model).items()}
         modules = [self.layers[key] for key in self.names]
@@ -57,10 +57,10 @@ class Layout:
             (id(module), name) for module in modules for name in (private.DEVICE, private.DTYPE) if name in vars(module)
         ]
 
-    def watch(self, layers: Layers, skipped: Collection[str] = (), places: Iterable[Place] = ()) -> Watch:
-        """A watch on the model or a replica, short of these attributes and places, and of the metrics."""
+    def watch(self, layers: Layers, skipped: Collection[str] = (), entries: Iterable[StateEntry] = ()) -> Watch:
+        """A watch on the model or a replica, without these attributes and entries, and without the metrics."""
         slots: dict[int, set[str]] = {}
-        for module, key in (slot for place in places for slot in place.slots):
+        for module, key in (slot for entry in entries for slot in entry.slots):
             slots.setdefault(id(module), set()).add(key)
         watched = {key: layers[key] for key in self.names}
         return Watch(watched, layers.values(), (*skipped, private.DEVICE, private.DTYPE), slots)

@@ -25,10 +25,10 @@ from lightning_snapshot.base.replica import (
 )
 from lightning_snapshot.base.slots import slots_of
 from lightning_snapshot.base.tensors import is_plain, same
-from lightning_snapshot.ensemble.banks import Conversion
-from lightning_snapshot.ensemble.layout import Layout
-from lightning_snapshot.ensemble.per_member import Withheld, members_of, stands_for_all
-from lightning_snapshot.ensemble.places import Place
+from lightning_snapshot.ensemble.entries import StateEntry
+from lightning_snapshot.ensemble.layout import ModuleLayout
+from lightning_snapshot.ensemble.per_member import RedirectedParameter, is_per_member, members_of
+from lightning_snapshot.ensemble.stores import Conversion
 from lightning_snapshot.ensemble.watch import ABSENT, Address, Watch
 
 
@@ -59,38 +59,38 @@ class Member:
         sources: The tensors that it reads.
     """
 
-    def __init__(self, layout: Layout, layers: Layers, sources: Mapping[Place, Tensor]) -> None:
+    def __init__(self, layout: ModuleLayout, layers: Layers, sources: Mapping[StateEntry, Tensor]) -> None:
         self.layers, self.module, self.sources, self._layout = layers, layers[layout.root], sources, layout
         self._baseline: Watch | None = None
         self._written, self._lazy = list[Tensor](), set(layout.lazy)
 
     @classmethod
     def built(
-        cls, layout: Layout, template: Layers, sources: Mapping[Place, Tensor], extra: Mapping[str, Any]
+        cls, layout: ModuleLayout, template: Layers, sources: Mapping[StateEntry, Tensor], extra: Mapping[str, Any]
     ) -> Member:
         """A member in evaluation mode. Layers that merge or cache for that do so with its own weights."""
-        pairs = {place: (place.read(template), alias_of(source)) for place, source in sources.items()}
+        pairs = {entry: (entry.read(template), alias_of(source)) for entry, source in sources.items()}
         found = [pair for pair in pairs.values() if pair[0] is not None]
         member = cls(layout, replicate(template, TensorMap(found, alias_of)), sources)
-        for place, (original, alias) in pairs.items():
+        for entry, (original, alias) in pairs.items():
             if original is None:
-                place.write(member.layers, alias)
+                entry.write(member.layers, alias)
             elif isinstance(alias, Alias):
                 vars(alias).update(vars(original))
         member._take_extra_state(extra)
         member.module.eval()
-        member._settle()
+        member._share_again()
         return member
 
     def copy(self, copy_tensor: Conversion) -> Member:
-        """A replica of it as it is now."""
-        pairs = [(tensor, copy_tensor(tensor)) for tensor in (place.read(self.layers) for place in self.sources)]
+        """A copy of this member in its present state."""
+        pairs = [(tensor, copy_tensor(tensor)) for tensor in (entry.read(self.layers) for entry in self.sources)]
         return Member(self._layout, replicate(self.layers, TensorMap(pairs, copy_tensor)), self.sources)
 
     def plain(
-        self, sources: Mapping[Place, Tensor], written: Collection[tuple[int, str]], shared: list[Tensor]
+        self, sources: Mapping[StateEntry, Tensor], written: Collection[tuple[int, str]], shared: list[Tensor]
     ) -> Member:
-        """A replica of it with no aliases.
+        """A copy of this member with plain tensors in place of aliases.
 
         Args:
             sources: What it reads in place of its sources.
@@ -98,7 +98,7 @@ class Member:
             shared: Gets its other tensors.
         """
         with private.unobserved():
-            replaced = {id(place.read(self.layers)): sources[place] for place in sources if not self.owns(place)}
+            replaced = {id(entry.read(self.layers)): sources[entry] for entry in sources if not self.owns(entry)}
             tensors = list(self.baseline.tensors())
         copied = {id(each) for where, each in tensors if (where.layer, where.attribute) in written}
 
@@ -119,15 +119,15 @@ class Member:
             self._baseline = self._layout.watch(self.layers)
         return self._baseline
 
-    def stray_writes(self) -> list[Address]:
+    def shared_writes(self) -> list[Address]:
         """Where something has written to memory that it shares."""
-        return self._baseline.stray_writes() if self._baseline else []
+        return self._baseline.shared_writes() if self._baseline else []
 
     def keep_changes(self) -> None:
-        """Make its present state the baseline."""
+        """Make the member's present state the one that `reset` returns to."""
         if self._baseline and (changes := self._baseline.changes()):
             if any(address.is_a_tensor_slot for address in changes):
-                self._settle()
+                self._share_again()
             else:
                 self._baseline = self._baseline.renewed({address.layer for address in changes})
 
@@ -138,48 +138,48 @@ class Member:
         self._lazy.difference_update(grown)
         self._baseline = self.baseline.renewed(grown).restored()
 
-    def owns(self, place: Place) -> bool:
-        """Whether it has written to this tensor, or been given another."""
-        tensor, source = place.read(self.layers), self.sources[place]
+    def owns(self, entry: StateEntry) -> bool:
+        """Whether this member has its own copy of the tensor, because it was written to or replaced."""
+        tensor, source = entry.read(self.layers), self.sources[entry]
         return is_plain(tensor) and is_plain(source) and tensor.data_ptr() != source.data_ptr()
 
-    def edited(self) -> list[Place]:
+    def edited(self) -> list[StateEntry]:
         """The tensors to which the user has given other values."""
-        owned = ((place, place.read(self.layers)) for place in self.sources if self.owns(place))
+        owned = ((entry, entry.read(self.layers)) for entry in self.sources if self.owns(entry))
         return [
-            place
-            for place, tensor in owned
-            if is_edited(tensor, unless_known=True) and not same(tensor, self.sources[place])
+            entry
+            for entry, tensor in owned
+            if is_edited(tensor, unless_known=True) and not same(tensor, self.sources[entry])
         ]
 
-    def read(self, sources: Mapping[Place, Tensor], extra: Mapping[str, Any], convert: Conversion | None) -> None:
-        """Read other tensors from now on. If they were made by `convert`, the user's edits are converted and kept."""
-        edits = {place: convert(Tensor.detach(place.read(self.layers))) for place in self.edited()} if convert else {}
+    def read(self, sources: Mapping[StateEntry, Tensor], extra: Mapping[str, Any], convert: Conversion | None) -> None:
+        """Use `sources` from now on. If `convert` made them, the user's edits are converted too, and kept."""
+        edits = {entry: convert(Tensor.detach(entry.read(self.layers))) for entry in self.edited()} if convert else {}
         with unmerged(self.module):
-            for place, source in sources.items():
-                tensor, values = place.read(self.layers), edits.get(place, source)
+            for entry, source in sources.items():
+                tensor, values = entry.read(self.layers), edits.get(entry, source)
                 if is_plain(tensor) and is_plain(values) and private.can_take_data(tensor, values):
                     # In place, for the lists and closures that hold it.
-                    alias_class(tensor).share(tensor, values, was_edited=place in edits)
+                    alias_class(tensor).share(tensor, values, was_edited=entry in edits)
                 else:
-                    place.write(self.layers, alias_of(source) if values is source else values)
+                    entry.write(self.layers, alias_of(source) if values is source else values)
             self.sources, self._written = sources, []
             self._take_extra_state(extra)
         for layer in self.layers.values():
             clear_function_caches(layer)
-        self._settle()
+        self._share_again()
 
     def convert_the_rest(self, convert: Conversion | None, device: torch.device, dtype: torch.dtype) -> None:
         """Convert what no snapshot has, such as metrics, and let layers such as RNNs react to new tensors."""
         if convert or self._layout.reacts_to_conversion:
-            placed = {id(place.read(self.layers)) for place in self.sources}
+            placed = {id(entry.read(self.layers)) for entry in self.sources}
             apply = getattr(self.module, private.CONVERT)
             apply(lambda tensor: convert(tensor) if convert and id(tensor) not in placed else tensor)
         self._layout.set_kind(self.layers, device, dtype)
-        self._settle()
+        self._share_again()
 
     def take(self, changes: Sequence[Address], source: Layers, index: int, copy_tensor: Conversion) -> None:
-        """Make the changes that were made to `source`, which is the model or stands for it."""
+        """Repeat on this member the changes that were made to `source`, the model or a replica of it."""
         values = [address.read(source) for address in changes]
         are_plain = all(type(value) in IMMUTABLE or value is ABSENT for value in values)
         changed = {id(value) for address, value in zip(changes, values, strict=True) if address.is_a_tensor_slot}
@@ -192,12 +192,12 @@ class Member:
 
     def copier(self, source: Layers, index: int, copy_tensor: Conversion, changed: Iterable[int] = ()) -> Copier:
         """Copies what refers to the layers and tensors of `source`, so that it refers to this member's."""
-        pairs = [(place.read(source), place.read(self.layers)) for place in self.sources]
+        pairs = [(entry.read(source), entry.read(self.layers)) for entry in self.sources]
         tensors = TensorMap((pair for pair in pairs if pair[0] is not None and id(pair[0]) not in changed), copy_tensor)
         return _MemberCopier(known_copies(source, self.layers, tensors), tensors, index)
 
     def expect_writes(self, address: Address) -> None:
-        """Note that `forward` writes to this tensor in a way that gets past an alias."""
+        """Note that `forward` writes to this tensor in a way that an alias cannot intercept."""
         for where, tensor in self.baseline.tensors():
             if where == address and isinstance(tensor, Alias):
                 self._written.append(tensor)
@@ -214,32 +214,34 @@ class Member:
                     self._baseline = self.baseline.renewed(layers)
 
     @contextmanager
-    def visiting(self, device: torch.device) -> Iterator[None]:
-        """A block in which its tensors are on `device`. What is written to them there comes back."""
-        at_home = {place: place.read(self.layers) for place in self.sources}
+    def moved_to(self, device: torch.device) -> Iterator[None]:
+        """A block in which the member's tensors are on `device`. Writes to them are copied back."""
+        at_home = {entry: entry.read(self.layers) for entry in self.sources}
         with torch.inference_mode(False):
-            moved = {place: each.to(device) for place, each in at_home.items() if each.device != device}
-        for place, tensor in moved.items():
-            place.write(self.layers, tensor)
+            moved = {entry: each.to(device) for entry, each in at_home.items() if each.device != device}
+        for entry, tensor in moved.items():
+            entry.write(self.layers, tensor)
         try:
             yield
         finally:
-            for place, tensor in moved.items():
+            for entry, tensor in moved.items():
                 if private.version(tensor):
-                    at_home[place].copy_(tensor)
-                if place.read(self.layers) is tensor:
-                    place.write(self.layers, at_home[place])
+                    at_home[entry].copy_(tensor)
+                if entry.read(self.layers) is tensor:
+                    entry.write(self.layers, at_home[entry])
             for layer in self._layout.recurrent if moved else ():
-                getattr(self.layers[layer], private.CONVERT)(lambda tensor: tensor)  # It has listed the visitors.
+                getattr(self.layers[layer], private.CONVERT)(
+                    lambda tensor: tensor
+                )  # Its list still has the moved tensors.
 
     def _take_extra_state(self, extra: Mapping[str, Any]) -> None:
         for key, state in extra.items():
             self.layers[id(self._layout.extra[key])].set_extra_state(copy.deepcopy(state))
 
-    def _settle(self) -> None:
-        """Make the tensors that it has written aliases again, so that a reset can go back to their present values."""
-        for place in self.sources:
-            tensor = place.read(self.layers)
+    def _share_again(self) -> None:
+        """Turn the tensors that were written back into aliases, so that a reset returns to their present values."""
+        for entry in self.sources:
+            tensor = entry.read(self.layers)
             if type(tensor) in (Tensor, nn.Parameter) and is_plain(tensor):
                 alias_class(tensor).share(tensor, tensor, was_edited=is_edited(tensor, unless_known=True))
         for layer in self._layout.normalizing:
@@ -255,6 +257,6 @@ class _MemberCopier(Copier):
         self._index = index
 
     def _copy(self, value: Any) -> Any:
-        if stands_for_all(value):
+        if is_per_member(value):
             return members_of(value)[self._index]
-        return self(value.stand_in) if isinstance(value, Withheld) else super()._copy(value)
+        return self(value.stand_in) if isinstance(value, RedirectedParameter) else super()._copy(value)

@@ -101,10 +101,6 @@ class Merger:
         merger._drops_losses, merger._checks_values = True, checks_values
         return merger
 
-    def is_even(self) -> bool:
-        """Whether all members have the same share."""
-        return min(self.shares) == max(self.shares)
-
     def rules_for(self, output: Any) -> dict[Path, Rule]:
         """The rule for each part of `output` that has one. What lies inside a part inherits it."""
         paths = paths_in(output)
@@ -226,7 +222,7 @@ def _carried(output: Any, carry: Carry | None) -> dict[Path, frozenset[Origin]]:
 
 
 def _with_own_values(merged: Any, values: Sequence[Any], path: Path, plan: _Plan) -> Any:
-    """What a user's function has made of `values`, with the members' own kept wherever it has kept their shape."""
+    """The result of the user's function. Outputs whose shape it has kept also carry each member's value."""
     members = [tensors_in(value) for value in values] if plan.carried else []
     for inner, mean in tensors_in(merged).items():
         if (origins := plan.carried.get((*path, *inner))) is not None:

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from lightning_snapshot.base import arguments, private
 from lightning_snapshot.base.names import listed
-from lightning_snapshot.ensemble.core import Ensemble, Target, find_targets
+from lightning_snapshot.ensemble.averaging import unless_even
+from lightning_snapshot.ensemble.core import Ensemble
 from lightning_snapshot.ensemble.hooks import LIGHTNING_MODULES, ModelHooks
 from lightning_snapshot.ensemble.merging import Average, Merger
+from lightning_snapshot.ensemble.targets import Target, find_targets
 from lightning_snapshot.ensemble.uncertainty import TASKS, Task
 from lightning_snapshot.storage import ensemble_file
 from lightning_snapshot.storage.files import PathLike
@@ -116,7 +118,8 @@ class _EnsembleModule(ModelHooks):
     def temperature(self, value: float) -> None:
         if value != 1 and (callable(self.ensemble.merger.average) or len(self.ensemble.targets) > 1):
             raise ValueError(
-                "A temperature needs one `target` that gives logits, and an `average` that is no callable."
+                "A temperature needs one `target` that gives logits, and an `average` that is no callable. "
+                "Divide the logits in your own code instead."
             )
         self.ensemble.merger.temperature = arguments.number("temperature", value, "(0, inf)")
 
@@ -142,7 +145,7 @@ class _EnsembleModule(ModelHooks):
         settings = {
             "average": merger.average,
             "class_dim": merger.class_dim,
-            "weights": None if merger.is_even() else list(merger.shares),
+            "weights": unless_even(list(merger.shares)),
             "target": list(self.ensemble.targets),
             "loss_fn": merger.loss_fn,
             "temperature": merger.temperature,

@@ -40,7 +40,7 @@ def find_prediction(output: Any) -> Path | None:
 def prediction_path(output: Any) -> Path:
     """`find_prediction`, for an output that must have one."""
     if (path := find_prediction(output)) is None:
-        raise ValueError("The model's output holds no floating-point prediction.")
+        raise ValueError(f"The model's output holds no floating-point prediction. {NAME_A_TARGET}")
     return path
 
 
@@ -97,7 +97,7 @@ def stack(outputs: Sequence[Any], path: Path = ()) -> Any:
 
 
 def narrowed(merged: Tensor, dtype: torch.dtype) -> Tensor:
-    """A sum, back in the dtype that the model's next layer needs. Under autocast any layer takes float32."""
+    """An average, cast back to the dtype that the model's next layer needs. Under autocast any layer takes float32."""
     if merged.dtype is dtype:
         return merged
     device = merged.device.type

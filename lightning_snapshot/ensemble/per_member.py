@@ -1,4 +1,4 @@
-"""Values that stand for one value of each member, in code that runs once for them all."""
+"""Objects that hold one value for each member, for code that runs once for all members."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -49,11 +49,11 @@ class PerMember(Tensor):
     members: Sequence[Any]
 
     def single(self) -> Any:
-        """The one value that stands for it in arithmetic."""
+        """The single value that arithmetic on this tensor uses."""
         raise NotImplementedError
 
     def moved(self, members: Sequence[Tensor], single: Tensor | None) -> PerMember:
-        """One of the same kind, with other values."""
+        """A tensor of the same class, with these values."""
         raise NotImplementedError
 
     def shared_part(self) -> Tensor | None:
@@ -62,7 +62,7 @@ class PerMember(Tensor):
 
     @classmethod
     def compute(cls, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
-        """The result of a function that is no move."""
+        """The result of a function that does more than move, index or reshape."""
         args, kwargs = map_leaves(lambda leaf: leaf.single() if isinstance(leaf, PerMember) else leaf, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -92,17 +92,17 @@ class PerMember(Tensor):
 
 
 def own_value(value: Any, member: int) -> Any:
-    """`value`, with a member's own in place of everything that stands for all members'."""
-    return map_leaves(lambda leaf: members_of(leaf)[member] if stands_for_all(leaf) else leaf, value)
+    """`value`, with each per-member object in it replaced by this member's value."""
+    return map_leaves(lambda leaf: members_of(leaf)[member] if is_per_member(leaf) else leaf, value)
 
 
-def stands_for_all(value: Any) -> bool:
-    """Whether `members_of` takes `value`."""
-    return type(value) is Each or isinstance(value, PerMember)
+def is_per_member(value: Any) -> bool:
+    """Whether `value` holds one value for each member."""
+    return type(value) is PerMemberObject or isinstance(value, PerMember)
 
 
 def members_of(value: Any) -> Sequence[Any]:
-    """Each member's own."""
+    """The values that a per-member object holds, oldest member first."""
     return value.members  # type: ignore[no-any-return]
 
 
@@ -185,8 +185,8 @@ def _in_a_worker(shape: torch.Size, dtype: torch.dtype) -> Guard:
 ForkingPickler.register(Guard, lambda guard: (_in_a_worker, (guard.shape, guard.dtype)))
 
 
-class Withheld(nn.Parameter):
-    """One of the model's own parameters, while a list or a closure that holds it must get `stand_in` instead."""
+class RedirectedParameter(nn.Parameter):
+    """A parameter of the model inside `applied()`. A list or a closure that holds it computes with `stand_in`."""
 
     stand_in: Tensor
 
@@ -209,8 +209,8 @@ def used_outside(name: str) -> str:
     )
 
 
-class Each:
-    """Passes for an object of which each member has its own. Reads, writes and calls go to all of those."""
+class PerMemberObject:
+    """A proxy for an object of which each member has its own. Reads, writes and calls go to all of them."""
 
     def __init__(self, members: Sequence[Any], problem: str | None) -> None:
         vars(self).update(members=members, problem=problem)
@@ -235,7 +235,7 @@ class Each:
 
     def __iter__(self) -> Any:
         items = self._each(lambda own, _: list(own))
-        if type(items) is Each:
+        if type(items) is PerMemberObject:
             raise RuntimeError(vars(self)["problem"])
         return iter(items)
 
@@ -246,14 +246,14 @@ class Each:
         return bool(self._each(lambda own, _: bool(own)))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return Each, (members_of(self), vars(self)["problem"])
+        return PerMemberObject, (members_of(self), vars(self)["problem"])
 
     def _each(self, function: Callable[[Any, int], Any]) -> Any:
         return combined([function(own, member) for member, own in enumerate(members_of(self))], vars(self)["problem"])
 
 
 def combined(values: Sequence[Any], problem: str | None) -> Any:
-    """One value that stands for the members' `values`. Using a part in which they differ raises `problem`."""
+    """The members' `values` as one object. Using a part in which they differ raises `problem`."""
     newest = values[-1]
     if all(value is newest or (type(value) is type(newest) in IMMUTABLE and value == newest) for value in values):
         return newest
@@ -262,4 +262,4 @@ def combined(values: Sequence[Any], problem: str | None) -> Any:
     items = [children(value) for value in values]
     if items[-1] is not None and all(each is not None and each.keys() == items[-1].keys() for each in items):
         return rebuild(newest, {key: combined([each[key] for each in items if each], problem) for key in items[-1]})
-    return Guard.of(values, problem) if type(newest) in IMMUTABLE else Each(values, problem)
+    return Guard.of(values, problem) if type(newest) in IMMUTABLE else PerMemberObject(values, problem)

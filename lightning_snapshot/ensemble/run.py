@@ -16,7 +16,7 @@ from lightning_snapshot.training.intercept import intercept
 _CALLBACK_HOOKS = [name for name in vars(pl.Callback) if name.startswith("on_") or name in ("setup", "teardown")]
 
 
-class Run(NotCopied):
+class TrainerRun(NotCopied):
     """Gives the model the Trainer of `ensemble` until `end`. From `apply` on, the model behaves as the ensemble.
 
     Args:
@@ -41,7 +41,7 @@ class Run(NotCopied):
         self._undo.callback(self._block.close)
 
     def end(self) -> None:
-        """Take off all that was put on for the run."""
+        """Remove every patch that was made for the run."""
         self._undo.close()
 
     def apply(self, block: Callable[[], AbstractContextManager[None]]) -> None:
@@ -52,7 +52,7 @@ class Run(NotCopied):
             self._is_applied = True
 
     def switch_to_evaluation(self, hook: Callable[[], object]) -> None:
-        """Run the model's own hook for that, from the modes that the model had, as the Trainer would."""
+        """Run the model's own hook for switching to evaluation, starting from its earlier modes."""
         set_modes(self._modes)
         undo = intercept(self._ensemble, "train", self._train_both)  # Lightning's own version calls the ensemble's.
         try:

@@ -11,19 +11,19 @@ from torch import nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.replica import Layers
-from lightning_snapshot.ensemble.banks import Conversion
-from lightning_snapshot.ensemble.calls import Calls, applier_of, mark_applied
+from lightning_snapshot.ensemble.caller import Caller
+from lightning_snapshot.ensemble.calls import Calls, ensemble_applied_to, mark_applied
 from lightning_snapshot.ensemble.following import Settings
-from lightning_snapshot.ensemble.front import Front
-from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member, another_alias
-from lightning_snapshot.ensemble.skeleton import Skeleton
+from lightning_snapshot.ensemble.stores import Conversion
+from lightning_snapshot.ensemble.submodules import SubmoduleRecord
 
 type Kind = tuple[torch.device, torch.dtype]
 
 
 class Runner(NotCopied):
-    """Begins and ends each series of calls. A series starts from the model's present settings, with no state.
+    """Runs each series of calls: one direct call, or one `applied()` block. Each starts with no state.
 
     Attributes:
         kind: The ensemble's device and dtype.
@@ -31,38 +31,46 @@ class Runner(NotCopied):
         may_write: Whether the code of `forward` assigns any attribute.
     """
 
-    def __init__(self, layout: Layout, calls: Calls, skeleton: Skeleton, kind: Kind, *, guarding: bool) -> None:
-        self.kind, self._layout, self._calls, self._team, self._skeleton = kind, layout, calls, calls.team, skeleton
+    def __init__(
+        self, layout: ModuleLayout, calls: Calls, submodules: SubmoduleRecord, kind: Kind, *, guarding: bool
+    ) -> None:
+        self.kind, self._layout, self._calls, self._group, self._submodules = (
+            kind,
+            layout,
+            calls,
+            calls.group,
+            submodules,
+        )
         self._model, self._guarding, self._settings = (
             layout.layers[layout.root],
             guarding,
-            Settings(layout, calls.team.members[0].sources),
+            Settings(layout, calls.group.members[0].sources),
         )
-        self._spare: tuple[Member, Front] | None = None
+        self._spare: tuple[Member, Caller] | None = None
         self._block: ExitStack | None = None
         self._running, self._counting, self._turn = 0, threading.Lock(), threading.RLock()
         self.for_graphs: tuple[Calls, Layers] | None = None
         self._follows_the_model = True
         self.may_write = bool(layout.assigned_by_forward)
 
-    def direct[T](self, action: Callable[[Layers], T], *, with_a_front: bool) -> T:
-        """Run `action` as a series of its own, or as part of the open block. It gets the front's modules."""
+    def direct[T](self, action: Callable[[Layers], T], *, with_a_caller: bool) -> T:
+        """Run `action` as a series of its own, or as part of the open block. It gets the caller's modules."""
         if self._block:
             return action(self._layout.layers)
-        if self._team.written or self._team.visited or self.may_write:
+        if self._group.written or self._group.offload_device or self.may_write:
             with self._turn:  # Threads would share the state that `forward` keeps on the members.
-                return self._counted(action, with_a_front)
-        return self._counted(action, with_a_front)
+                return self._counted(action, with_a_caller)
+        return self._counted(action, with_a_caller)
 
-    def _counted[T](self, action: Callable[[Layers], T], with_a_front: bool) -> T:
+    def _counted[T](self, action: Callable[[Layers], T], with_a_caller: bool) -> T:
         with self._counting:
             if not self._running:
                 self.catch_up()
-            if with_a_front and not self._spare:
-                self._spare = self.spare_front(self._calls)
-            spare, front = self._spare or (None, None)
+            if with_a_caller and not self._spare:
+                self._spare = self.spare_caller(self._calls)
+            spare, caller = self._spare or (None, None)
             if not self._running:
-                self._team.begin(front, spare.baseline if spare else None)
+                self._group.begin(caller, spare.baseline if spare else None)
             self._running += 1
         try:
             return action(spare.layers if spare else {})
@@ -70,18 +78,18 @@ class Runner(NotCopied):
             with self._counting:
                 self._running -= 1
                 if not self._running:
-                    self._team.end()
+                    self._group.end()
                     if spare:
                         spare.reset()
 
     def catch_up(self) -> None:
-        """Take what has been done to the model and the members since the last series."""
-        team = self._team
-        if not team.is_supervised or team.damage:
-            team.keep_changes()
-        if self._follows_the_model and self._settings.have_changed() and applier_of(self._model) is None:
-            self._skeleton.check()
-            if self._settings.pass_on(team.members, team.written):
+        """Pass the model's new settings to the members, and keep the user's edits to them."""
+        group = self._group
+        if not group.is_private or group.fatal_error:
+            group.keep_changes()
+        if self._follows_the_model and self._settings.have_changed() and ensemble_applied_to(self._model) is None:
+            self._submodules.check()
+            if self._settings.pass_on(group.members, group.written):
                 self._spare = self.for_graphs = None
 
     @contextmanager
@@ -101,12 +109,12 @@ class Runner(NotCopied):
 
     @contextmanager
     def applied(self, convert: Callable[[Conversion], object]) -> Iterator[None]:
-        """A block in which the model is the front. `convert` is called in place of a conversion of the model."""
+        """A block in which the model is the caller. `convert` is called in place of a conversion of the model."""
         if self._block:
             yield
             return
-        if applier_of(self._model) is not None:
-            raise RuntimeError("The model already stands for another ensemble. Leave that `applied()` block first.")
+        if ensemble_applied_to(self._model) is not None:
+            raise RuntimeError("The model is already inside another ensemble's `applied()` block. Leave that first.")
         self._convert = convert
         self._open()
         try:
@@ -116,7 +124,7 @@ class Runner(NotCopied):
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """A block in which the members get other tensors. Their state ends there."""
+        """A block in which the members' tensors are replaced. What `forward` stored on them is lost."""
         was_applied, self._spare, self.for_graphs = self.is_applied, None, None
         self._close()
         self.catch_up()
@@ -131,14 +139,14 @@ class Runner(NotCopied):
         layers, targets = self._layout.layers, set(self._calls.targets)
         with ExitStack() as block:
             block.callback(mark_applied(self._model, self))
-            front = self._front(layers, self._calls)
-            block.callback(front.close)
-            self._calls.lead_here(front)
+            caller = self._caller(layers, self._calls)
+            block.callback(caller.close)
+            self._calls.redirect_targets(caller)
             for key, layer in layers.items():
                 if not targets.isdisjoint(map(id, layer.modules())):
-                    front.intercept(key, private.CONVERT, partial(self._converted, layer))
-            self._team.begin(front, self._layout.watch(layers))
-            block.callback(self._team.end)
+                    caller.intercept(key, private.CONVERT, partial(self._converted, layer))
+            self._group.begin(caller, self._layout.watch(layers))
+            block.callback(self._group.end)
             self._block = block.pop_all()
 
     def _close(self) -> None:
@@ -150,12 +158,12 @@ class Runner(NotCopied):
         self._convert(fn)
         return layer
 
-    def _front(self, layers: Layers, calls: Calls) -> Front:
-        kind = self._team.homes[0] or self.kind[0], self.kind[1]
-        return Front(self._layout, layers, calls.team.members, kind, guarding=self._guarding)
+    def _caller(self, layers: Layers, calls: Calls) -> Caller:
+        kind = self._group.homes[0] or self.kind[0], self.kind[1]
+        return Caller(self._layout, layers, calls.group.members, kind, guarding=self._guarding)
 
-    def spare_front(self, calls: Calls) -> tuple[Member, Front]:
+    def spare_caller(self, calls: Calls) -> tuple[Member, Caller]:
         """A replica for the code around the targets, so that a direct call leaves the user's model alone."""
-        spare = calls.team.members[-1].copy(another_alias)
-        calls.lead_here(front := self._front(spare.layers, calls))
-        return spare, front
+        spare = calls.group.members[-1].copy(another_alias)
+        calls.redirect_targets(caller := self._caller(spare.layers, calls))
+        return spare, caller

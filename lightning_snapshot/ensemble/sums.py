@@ -1,9 +1,9 @@
 """The average of one part of the members' outputs, built up as each member finishes.
 
-Each is used up by the time that `add` returns, since under CUDA graphs the next member overwrites it.
+`add` keeps no reference to a value, since under CUDA graphs the next member overwrites it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -100,17 +100,15 @@ class Median:
     """`averaging.median`, which needs all values, in the form of a running average."""
 
     def __init__(self) -> None:
-        self._collected = Collected(lambda values, shares: averaging.median(torch.stack(values), _uneven(shares)))
+        self._collected = Collected(
+            lambda values, shares: averaging.median(torch.stack(values), averaging.unless_even(shares))
+        )
 
     def add(self, value: Tensor, share: float) -> None:
         self._collected.add(value, share)
 
     def result(self) -> Tensor:
         return self._collected.result()  # type: ignore[no-any-return]
-
-
-def _uneven(shares: Sequence[float]) -> averaging.Shares:
-    return None if min(shares) == max(shares) else shares
 
 
 class Agreed:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import is_
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,25 +13,21 @@ from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import IMMUTABLE, NotCopied
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.replica import alias_of
-from lightning_snapshot.base.structure import leaves, map_leaves, tensors_in
-from lightning_snapshot.base.tensors import is_fractional, same
+from lightning_snapshot.base.structure import leaves, map_leaves
+from lightning_snapshot.base.tensors import is_fractional
 from lightning_snapshot.ensemble import batching, caches
 from lightning_snapshot.ensemble.audit import SharedWrite
+from lightning_snapshot.ensemble.entries import StateEntry
+from lightning_snapshot.ensemble.group import FirstCall, MemberGroup
 from lightning_snapshot.ensemble.inputs import Inputs, copy_for, refuse_lost_writes
-from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member, another_alias
-from lightning_snapshot.ensemble.per_member import members_of, stands_for_all
-from lightning_snapshot.ensemble.places import Place
+from lightning_snapshot.ensemble.per_member import is_per_member, members_of
 from lightning_snapshot.ensemble.sums import copied
-from lightning_snapshot.ensemble.team import FirstCall, Team
+from lightning_snapshot.ensemble.vectorizable import agree, refuse, refuse_unlike_members
 from lightning_snapshot.ensemble.watch import ABSENT, Watch
 
-type Run = Callable[[int], Any]
-
-
-def refuse(cause: str) -> NoReturn:
-    """Raise the error for a model that cannot be vectorized."""
-    raise RuntimeError(f"`vectorize=True` cannot run this model: {cause.rstrip('.')}. Use `vectorize=False`.")
+type MemberOutputs = Callable[[int], Any]
 
 
 class Vectorized(NotCopied):
@@ -45,14 +41,14 @@ class Vectorized(NotCopied):
     _watch: Watch
     _newest: Watch
 
-    def __init__(self, layout: Layout, team: Team, stacks: Mapping[Place, Tensor]) -> None:
-        self.stacks, self._layout, self._team, self._count = stacks, layout, team, len(team.members)
+    def __init__(self, layout: ModuleLayout, group: MemberGroup, stacks: Mapping[StateEntry, Tensor]) -> None:
+        self.stacks, self._layout, self._group, self._count = stacks, layout, group, len(group.members)
         self._copied_from: list[object] = []
         self._batches_inputs, self._lock = False, threading.Lock()
 
-    def run(self, key: int, inputs: Inputs, first: FirstCall | None) -> Run:
+    def run(self, key: int, inputs: Inputs, first: FirstCall | None) -> MemberOutputs:
         """Call the module with this key, and return what gives each member's output."""
-        if self._team.written:
+        if self._group.written:
             self._refuse_writes()
         self._catch_up()
         try:
@@ -63,21 +59,23 @@ class Vectorized(NotCopied):
             self._copied_from = []
             refuse(f"`forward` writes to {listed(map(self._layout.name_of, self._watch.changes()))}")
         if list(map(private.version, self.stacks.values())) != self._versions:
-            self._team.damage = "`forward` has written to the members' weights. Build again with `vectorize=False`."
-            raise RuntimeError(self._team.damage)
+            self._group.fatal_error = (
+                "`forward` has written to the members' weights. Build again with `vectorize=False`."
+            )
+            raise RuntimeError(self._group.fatal_error)
         return outputs
 
-    def _checked(self, key: int, inputs: Inputs, first: FirstCall) -> Run:
+    def _checked(self, key: int, inputs: Inputs, first: FirstCall) -> MemberOutputs:
         """A first call is audited, and compared with the loop unless it fills a cache."""
         expected = None
         if not any(caches.is_a_cache(leaf) for _, leaf in leaves(inputs)):
-            expected = [copied(self._team.run(key, inputs, first, index)) for index in range(self._count)]
-            self._team.after_call()
+            expected = [copied(self._group.run(key, inputs, first, index)) for index in range(self._count)]
+            self._group.after_call()
             self._refuse_writes()
-        protected = list(self._team.members[-1].baseline.tensors())
-        first.audit.label(0, {place.name: stack for place, stack in self.stacks.items()})
+        protected = list(self._group.members[-1].baseline.tensors())
+        first.audit.label(0, {entry.name: stack for entry, stack in self.stacks.items()})
 
-        def call() -> Run:
+        def call() -> MemberOutputs:
             return first.audit.run(0, partial(self._call, key, inputs), protected)  # type: ignore[no-any-return]
 
         try:
@@ -89,11 +87,11 @@ class Vectorized(NotCopied):
                 raise
             refuse(f"torch's `vmap` says: {str(error).partition('\n')[0]}")
         first.audit.run(0, partial(outputs, 0))
-        if expected is not None and not all(map(_agree, expected, map(outputs, range(self._count)), strict=True)):
+        if expected is not None and not all(map(agree, expected, map(outputs, range(self._count)), strict=True)):
             refuse("its output under torch's `vmap` is not the loop's, as when a layer takes another path for speed")
         return outputs
 
-    def _with_room_for_each_member(self, call: Callable[[], Run]) -> Run:
+    def _with_room_for_each_member(self, call: Callable[[], MemberOutputs]) -> MemberOutputs:
         """`shared += adapter(x)` fails unless `shared` is batched, which it is if the inputs are."""
         try:
             return call()
@@ -102,18 +100,18 @@ class Vectorized(NotCopied):
             return call()
 
     def _refuse_writes(self) -> None:
-        if written := [f"{self._layout.names[layer]}.{name}".lstrip(".") for layer, name in self._team.written]:
+        if written := [f"{self._layout.names[layer]}.{name}".lstrip(".") for layer, name in self._group.written]:
             refuse(f"`forward` writes to {listed(sorted(written))}")
 
-    def _call(self, key: int, inputs: Inputs) -> Run:
+    def _call(self, key: int, inputs: Inputs) -> MemberOutputs:
         layer, (args, kwargs) = self._replica.layers[key], inputs
         if len(args) == 1 and type(args[0]) is Tensor and not (kwargs or self._batches_inputs):
             return batching.each_members(self._count, lambda: layer(args[0].clone()), ())
         stacks: dict[int, Tensor] = {}
         for _, leaf in leaves(inputs):
-            if caches.is_a_cache(leaf) and not stands_for_all(leaf):
+            if caches.is_a_cache(leaf) and not is_per_member(leaf):
                 batching.take_empty_cache(leaf, self._count)
-            elif stands_for_all(leaf):
+            elif is_per_member(leaf):
                 if not isinstance(leaf, Tensor):
                     refuse("an argument was filled by members that ran one at a time")
                 stacks[id(leaf)] = torch.stack(list(members_of(leaf)))
@@ -131,20 +129,20 @@ class Vectorized(NotCopied):
         return batching.each_members(self._count, call, list(stacks.values()))
 
     def _rebound(self, code: Any) -> Any:
-        return self._replica.copier(self._team.callers_layers, 0, alias_of).rebound(code)
+        return self._replica.copier(self._group.caller_layers, 0, alias_of).rebound(code)
 
     def _catch_up(self) -> None:
         """Follow what has been done to the members. A setting is passed on, and anything else takes a new copy."""
-        team = self._team
-        now: list[object] = [team.newest_watch, *(member.baseline for member in team.members)]
+        group = self._group
+        now: list[object] = [group.newest_watch, *(member.baseline for member in group.members)]
         if len(now) == len(self._copied_from) and all(map(is_, now, self._copied_from, strict=True)):
             return
         with self._lock:
-            newest = team.members[-1]
+            newest = group.members[-1]
             if not (
                 self._copied_from and all(map(is_, now[1:], self._copied_from[1:], strict=True)) and self._follow()
             ):
-                self._refuse_unlike_members()
+                refuse_unlike_members(self._layout, group.members, self.stacks)
                 with torch.inference_mode(False):
                     self._replica = batching.batched(self._count, self._copy_newest, list(self.stacks.values()))
                 self._watch, self._newest = (self._layout.watch(each.layers) for each in (self._replica, newest))
@@ -153,7 +151,7 @@ class Vectorized(NotCopied):
 
     def _follow(self) -> bool:
         """Take the changes to the newest member if all are to plain values, and return whether they were."""
-        values = {address: address.read(self._team.members[-1].layers) for address in self._newest.changes()}
+        values = {address: address.read(self._group.members[-1].layers) for address in self._newest.changes()}
         if not all(not at.path and (type(value) in IMMUTABLE or value is ABSENT) for at, value in values.items()):
             return False
         for address, value in values.items():
@@ -163,44 +161,6 @@ class Vectorized(NotCopied):
         return True
 
     def _copy_newest(self, *tensors: Tensor) -> Member:
-        newest = self._team.members[-1]
-        by_id = {id(place.read(newest.layers)): tensor for place, tensor in zip(self.stacks, tensors, strict=True)}
+        newest = self._group.members[-1]
+        by_id = {id(entry.read(newest.layers)): tensor for entry, tensor in zip(self.stacks, tensors, strict=True)}
         return newest.copy(lambda tensor: by_id[id(tensor)] if id(tensor) in by_id else another_alias(tensor))
-
-    def _refuse_unlike_members(self) -> None:
-        """One replica can stand for all only if they differ in nothing but `stacks`."""
-        *older, newest = members = self._team.members
-        if owned := [place.name for place in newest.sources if any(member.owns(place) for member in members)]:
-            refuse(f"its members have changed their own {listed(owned)}, as layers do that merge in `eval()`")
-        theirs = dict(self._layout.watch(newest.layers, places=newest.sources).entries())
-        for member in older:
-            ours = dict(self._layout.watch(member.layers, places=member.sources).entries())
-            own = {id(place.read(member.layers)) for place in member.sources}
-            for address in theirs | ours:
-                value = ours.get(address, ABSENT)
-                if id(value) not in own and not _are_alike(value, theirs.get(address, ABSENT), self.stacks):
-                    refuse(f"its members differ in {self._layout.name_of(address)}, which is no parameter or buffer")
-
-
-def _are_alike(one: Any, other: Any, stacks: Mapping[Place, Tensor]) -> bool:
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, Tensor):
-        memory = one.untyped_storage().data_ptr()
-        is_a_view = any(memory == stack.untyped_storage().data_ptr() for stack in stacks.values())
-        return one.data_ptr() == other.data_ptr() or is_a_view or same(one, other)
-    return type(one) not in IMMUTABLE or one is other or bool(one == other)
-
-
-def _agree(expected: Any, found: Any) -> bool:
-    """Whether two outputs differ by no more than another order of summation could make them."""
-    ours, theirs = tensors_in(found), tensors_in(expected)
-    return ours.keys() == theirs.keys() and all(_is_near(theirs[path], ours[path]) for path in ours)
-
-
-def _is_near(expected: Tensor, found: Tensor) -> bool:
-    if expected.shape != found.shape or not is_fractional(expected) or not expected.numel():
-        return expected.shape == found.shape
-    is_rounded = expected.itemsize < 4 or torch.is_autocast_enabled(expected.device.type)
-    allowance = expected.abs().nan_to_num(0, 0).max() * (0.2 if is_rounded else 0.01)
-    return not ((expected - found).abs() > allowance).any()

@@ -162,7 +162,7 @@ class _Check:
 
 
 class _LayerRecord:
-    """What one module holds, short of other modules, containers that are in `seen`, and what `Watch` skips."""
+    """What one module holds, except for other modules, containers that are in `seen`, and what `Watch` skips."""
 
     def __init__(self, layer: nn.Module, seen: set[int], skipped: frozenset[str], slots: Collection[str]) -> None:
         self.containers: list[_Container] = []
@@ -260,7 +260,7 @@ class Watch:
             found |= dict.fromkeys(Address(layer, each.path, each.key) for each in written)
         return list(found)
 
-    def stray_writes(self) -> list[Address]:
+    def shared_writes(self) -> list[Address]:
         """Where an alias has been written without taking its copy."""
         return [
             Address(layer, each.path, each.key)
@@ -293,7 +293,7 @@ class Watch:
         return result
 
     def restored(self) -> Watch:
-        """Undo the changes, short of writes to tensors that were no aliases. Returns the watch to go on with."""
+        """Undo the changes, except for writes to tensors that were no aliases. Returns the watch to go on with."""
         written = []
         for layer, record in self._changed_records():
             for container in record.containers:

@@ -117,7 +117,7 @@ class PostHocEMACallback(RecordingCallback):
         super().on_train_end(trainer, pl_module)
 
     @property
-    def _place(self) -> int:
+    def _order(self) -> int:
         return -1  # The last save must have freed its memory before the averages copy the raw weights.
 
     def _steps_done(self, trainer: Trainer) -> int:

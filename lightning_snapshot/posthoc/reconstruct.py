@@ -38,12 +38,10 @@ def _listed_saves(paths: Sequence[files.PathLike]) -> list[Snapshot]:
 
 
 def _fit(dirpath: Saves, sigma_rel: float, step: int | None, weights_only: bool) -> _Fit:
-    is_a_folder = isinstance(dirpath, str | os.PathLike)
-    saves = (
-        lineage(dirpath, weights_only=weights_only)
-        if isinstance(dirpath, str | os.PathLike)
-        else _listed_saves(dirpath)
-    )
+    if isinstance(dirpath, str | os.PathLike):
+        saves, is_a_folder = lineage(dirpath, weights_only=weights_only), True
+    else:
+        saves, is_a_folder = _listed_saves(dirpath), False
     newest = saves[-1].path
     widths = header_of(files.read(newest, verify=False, weights_only=weights_only), newest).get("sigma_rels")
     if widths is None:

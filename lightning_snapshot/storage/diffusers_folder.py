@@ -46,7 +46,9 @@ def weights_in(folder: str, *, weights_only: bool) -> dict[str, Any]:
     else:
         parts = [name for name in names if name.endswith(".safetensors")] or [n for n in names if n.endswith(".bin")]
     if len(indexes or parts) != 1:
-        raise ValueError(f"{folder} must hold one set of weights, and has {listed(indexes or parts) or 'none'}.")
+        raise ValueError(
+            f"{folder} must hold one set of weights, and has {listed(indexes or parts) or 'none'}. Give one file."
+        )
     if missing := [part for part in parts if part not in names]:
         raise FileNotFoundError(f"{folder} lacks {listed(missing)}. Restore what is missing.")
     return {**files.read(f"{folder}/{part}", weights_only=weights_only) for part in parts}

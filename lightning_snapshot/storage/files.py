@@ -137,7 +137,9 @@ def read(path: PathLike, *, verify: bool = True, weights_only: bool = True) -> d
         except Exception as error:  # Each decoder has exceptions of its own, and garbage can raise any.
             raise ValueError(f"{location} {_diagnose(error, file, weights_only)}") from error
     if not isinstance(contents, dict):
-        raise ValueError(f"{location} holds a {type(contents).__name__}, not a checkpoint or a state dict.")
+        raise ValueError(
+            f"{location} holds a {type(contents).__name__}, not a checkpoint or a state dict. Save a `state_dict()`."
+        )
     return contents
 
 

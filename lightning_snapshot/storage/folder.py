@@ -1,4 +1,4 @@
-"""A folder of a run's files: their names, and which of them it reads as."""
+"""A folder of a run's files: their names, and which of them belong to its newest run."""
 
 import itertools
 import re
@@ -60,7 +60,7 @@ def is_finished(header: Mapping[str, Any]) -> bool:
 
 
 def lineage(folder: files.PathLike, *, weights_only: bool = True) -> list[Snapshot]:
-    """What a folder reads as, oldest first: the last file written, and those that it follows, which may be gone."""
+    """A folder's snapshots, oldest first: the last file written and those before it, even if they are gone."""
     location = files.locate(folder)
     found = files_in(location)
     if not found:

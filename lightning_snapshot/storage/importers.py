@@ -21,8 +21,8 @@ _NO_RAW = 'it has only the average; use which="ema", or a full checkpoint'
 _WRAPPERS = frozendict(initted=("ema-pytorch state", "ema_model."), n_averaged=("AveragedModel state", "module."))
 
 
-class Holdings(NamedTuple):
-    """What a file holds. In place of a set that it lacks stands a text that says what to do."""
+class WeightSets(NamedTuple):
+    """The sets of weights in a file. For a set that the file lacks, holds the error message to show."""
 
     kind: str
     ema: State | str
@@ -55,24 +55,24 @@ def load_weights(
         <All keys matched successfully>
     """
     choice("which", which, ("ema", "raw"))
-    found = holdings_at(path, name, weights_only=flag("weights_only", weights_only))
+    found = weight_sets_at(path, name, weights_only=flag("weights_only", weights_only))
     weights = getattr(found, which)
     if isinstance(weights, str):
         raise ValueError(f"{path} ({found.kind}) gives no {'average' if which == 'ema' else 'raw weights'}: {weights}.")
     return copied_state(weights)
 
 
-def holdings_at(path: files.PathLike, name: str | None, *, weights_only: bool) -> Holdings:
+def weight_sets_at(path: files.PathLike, name: str | None, *, weights_only: bool) -> WeightSets:
     """What a file holds, or a folder of diffusers'."""
     location = files.locate(path)
     read = partial(diffusers_folder.weights_in, weights_only=weights_only)
     if not is_a_model_folder(location, name):
-        return holdings(files.read(path, weights_only=weights_only), path, name)
+        return weight_sets(files.read(path, weights_only=weights_only), path, name)
     if average := diffusers_folder.average_in(location, name):
         raw = diffusers_folder.raw_beside(average)
         ema = read(average) if diffusers_folder.updates_in(average) else _NO_UPDATE
-        return Holdings("diffusers EMAModel folder", ema, read(raw) if raw else _NO_RAW)
-    return Holdings("model folder", _NO_AVERAGE, read(location))
+        return WeightSets("diffusers EMAModel folder", ema, read(raw) if raw else _NO_RAW)
+    return WeightSets("model folder", _NO_AVERAGE, read(location))
 
 
 def is_a_model_folder(location: str, name: str | None) -> bool:
@@ -91,7 +91,7 @@ def main_weights(contents: State) -> State | None:
     return contents if not nests and any(isinstance(value, Tensor) for value in contents.values()) else None
 
 
-def holdings(contents: State, path: object, name: str | None = None) -> Holdings:
+def weight_sets(contents: State, path: object, name: str | None = None) -> WeightSets:
     """Tell which tool wrote `contents`, and where it put each set."""
     if "pytorch-lightning_version" in contents and "state_dict" not in contents:
         raise ValueError(f"{path} is part of a sharded checkpoint. Give its folder instead.")
@@ -103,21 +103,23 @@ def holdings(contents: State, path: object, name: str | None = None) -> Holdings
     if header := header_of(contents, path):
         if "ensemble" in header:
             advice = "read it with `SnapshotEnsembleModule.load`"
-            return Holdings("ensemble", advice, advice)
+            return WeightSets("ensemble", advice, advice)
         if "save" in header:
             advice = "give its folder to `reconstruct_ema`"
-            return Holdings("post-hoc EMA file", advice, advice)
+            return WeightSets("post-hoc EMA file", advice, advice)
         kind, weights = "snapshot" if "cycle" in header else "weights-only checkpoint", contents["state_dict"]
-        return Holdings(kind, weights, _NO_RAW) if header["weights"] == "ema" else Holdings(kind, _NO_AVERAGE, weights)
+        return (
+            WeightSets(kind, weights, _NO_RAW) if header["weights"] == "ema" else WeightSets(kind, _NO_AVERAGE, weights)
+        )
     if (count := lightning_average_count(contents)) is not None:
         ema = contents["state_dict"] if count else _NO_UPDATE
-        return Holdings("Lightning WeightAveraging checkpoint", ema, contents["current_model_state"])
+        return WeightSets("Lightning WeightAveraging checkpoint", ema, contents["current_model_state"])
     if "state_dict_ema" in contents:
-        return Holdings("timm checkpoint", _unwrapped(contents["state_dict_ema"]), _unwrapped(contents["state_dict"]))
+        return WeightSets("timm checkpoint", _unwrapped(contents["state_dict_ema"]), _unwrapped(contents["state_dict"]))
     return _from_a_wrapper(contents, path, name) or _from_a_prefix(contents) or _without_an_average(contents)
 
 
-def _from_our_states(kind: str, shipped: State, states: Mapping[Any, Any], name: str | None) -> Holdings:
+def _from_our_states(kind: str, shipped: State, states: Mapping[Any, Any], name: str | None) -> WeightSets:
     scored = next((state for state in states.values() if state["holds"] == "ema"), None)
     raw = _overlaid(shipped, scored["raw"]) if scored else shipped
     state = states.get(name) if name else scored or states.get(next(iter(states)) if len(states) == 1 else None)
@@ -129,7 +131,7 @@ def _from_our_states(kind: str, shipped: State, states: Mapping[Any, Any], name:
     else:
         base = shipped if state is scored else raw
         ema = base if isinstance(base, str) else _overlaid(base, state["shadow"] | state.get("refreshed", {}))
-    return Holdings(kind, ema, raw)
+    return WeightSets(kind, ema, raw)
 
 
 def _overlaid(base: State, tensors: State) -> State | str:
@@ -158,9 +160,9 @@ def _mappings(contents: State) -> Iterator[tuple[str, State]]:
             yield "" if key in ("", "state_dict") else f"{key}.", value
 
 
-def _from_a_wrapper(contents: State, path: object, name: str | None) -> Holdings | None:
+def _from_a_wrapper(contents: State, path: object, name: str | None) -> WeightSets | None:
     """An ema-pytorch `EMA` or an `AveragedModel`, saved alone, in a dict, or as part of a larger module."""
-    found: dict[str, Holdings] = {}
+    found: dict[str, WeightSets] = {}
     for outer, state in _mappings(contents):
         for key, updated in state.items():
             counter = key.rpartition(".")[2]
@@ -171,31 +173,31 @@ def _from_a_wrapper(contents: State, path: object, name: str | None) -> Holdings
                 others = {other: value for other, value in state.items() if not other.startswith(prefix)}
                 beside = main_weights(contents) if outer else others
                 raw = _under(state, f"{prefix}online_model.") or (beside is not state and beside) or _NO_RAW
-                found[(outer + prefix).rstrip(".")] = Holdings(kind, ema if updated else _NO_UPDATE, raw)
+                found[(outer + prefix).rstrip(".")] = WeightSets(kind, ema if updated else _NO_UPDATE, raw)
     if len(found) > 1 and name not in found:
         raise ValueError(f"{path} holds several averages. Choose `name` from {listed(map(repr, found))}.")
     return found.get(name or "") or next(iter(found.values()), None)
 
 
-def _from_a_prefix(contents: State) -> Holdings | None:
+def _from_a_prefix(contents: State) -> WeightSets | None:
     """An average under ``model_ema.`` in the state dict, or under that key beside it."""
     average, raw = prefixed.split(main_weights(contents) or {})
     average = average or contents.get(prefixed.KEY)  # type: ignore[assignment]
     if not (raw and average and isinstance(average, Mapping)) or "shadow_params" in average:
         return None
     ema = prefixed.paired(average, raw) if prefixed.was_updated(average) else _NO_UPDATE
-    return Holdings(f"checkpoint with a {prefixed.KEY}", ema, raw)
+    return WeightSets(f"checkpoint with a {prefixed.KEY}", ema, raw)
 
 
-def _without_an_average(contents: State) -> Holdings:
+def _without_an_average(contents: State) -> WeightSets:
     raw = main_weights(contents) or f"it has no state dict, only {listed(contents)}"
     states = [*(contents.get("optimizer_states") or ()), *(contents.get("callbacks") or {}).values()]
     if any(isinstance(state, Mapping) and state.keys() & {"ema", "ema_weights"} for state in states):
         advice = 'it lists tensors without names; load the "-EMA.ckpt" file beside it with which="raw"'
-        return Holdings("NeMo checkpoint", advice, raw)
+        return WeightSets("NeMo checkpoint", advice, raw)
     if any("shadow_params" in state for _, state in _mappings(contents)):
         advice = (
             "it lists tensors without names; apply it with that library's `copy_to` and save the model's state dict"
         )
-        return Holdings("torch_ema or diffusers state", advice, advice if "shadow_params" in contents else raw)
-    return Holdings("plain weights", _NO_AVERAGE, raw)
+        return WeightSets("torch_ema or diffusers state", advice, advice if "shadow_params" in contents else raw)
+    return WeightSets("plain weights", _NO_AVERAGE, raw)

@@ -37,7 +37,7 @@ def is_a_checkpoint(path: str) -> bool:
 
 
 def whole(folder: str, meta: dict[str, Any], *, weights_only: bool) -> dict[str, Any]:
-    """The checkpoint with whole tensors, short of its optimizers. It needs no other process."""
+    """The checkpoint with whole tensors, except for its optimizers. It needs no other process."""
     reader = _reader(folder, weights_only=weights_only)
     index = reader.read_metadata()
     paths = {key: path[1:] for key, path in index.planner_data.items() if path[0] in _MODEL_KEYS}

@@ -10,11 +10,11 @@ import pytorch_lightning
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.names import is_a
-from lightning_snapshot.training.handback import Handback
 from lightning_snapshot.training.intercept import intercept, is_intercepted
 from lightning_snapshot.training.machines import refuse_what_needs_a_shared_folder
 from lightning_snapshot.training.sharded_saves import saving_in_parts
 from lightning_snapshot.training.strategies import check_strategy
+from lightning_snapshot.training.worker_results import WorkerResults
 
 if TYPE_CHECKING:
     _Callback = pl.Callback
@@ -30,7 +30,7 @@ def callbacks_of(trainer: pl.Trainer) -> list[Any]:
 
 
 def for_given_weights(configured: Any) -> list[Any]:
-    """What `configure_callbacks` returned, short of the callbacks that would put in other weights or save them."""
+    """What `configure_callbacks` returned, except for the callbacks that would put in other weights or save them."""
     callbacks = configured if isinstance(configured, Sequence) else filter(None, [configured])
     return [each for each in callbacks if not is_a(each, "LeadingCallback", "WeightAveraging", "Checkpoint")]
 
@@ -64,10 +64,10 @@ class LeadingCallback(_Callback):
     """A callback that runs before the user's own, so that what they see never depends on the order given."""
 
     def __init__(self) -> None:
-        self._handback = Handback()
+        self._worker_results = WorkerResults()
 
     @property
-    def _place(self) -> int:
+    def _order(self) -> int:
         """The order among leading callbacks. Averages come first, since the others may read them."""
         return 2
 
@@ -79,10 +79,10 @@ class LeadingCallback(_Callback):
         earlier = vars(trainer).setdefault("_lightning_snapshot_callbacks", {})
         predecessor, earlier[self.state_key] = earlier.get(self.state_key), self
         if predecessor is not None and predecessor not in callbacks_of(trainer):
-            self._succeed(predecessor)
+            self._continue_from(predecessor)
         # A new list, because Lightning is looping over the present one.
         vars(trainer)["callbacks"] = sorted(
-            callbacks_of(trainer), key=lambda other: other._place if isinstance(other, LeadingCallback) else 3
+            callbacks_of(trainer), key=lambda other: other._order if isinstance(other, LeadingCallback) else 3
         )
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -93,11 +93,11 @@ class LeadingCallback(_Callback):
         """Run one of the Trainer's saves, after `join_saves`."""
         save()
 
-    def _succeed(self, predecessor: Any) -> None:
-        """Go on from where a callback of the same kind stopped, unless this one has a past of its own."""
+    def _continue_from(self, predecessor: Any) -> None:
+        """Take the state of the callback that this one replaces, unless it has state already."""
 
     def _launching_trainers(self) -> list[pl.Trainer]:
-        """The Trainers that have sent this callback to workers. Lightning never introduces them to it."""
+        """The Trainers that have sent this callback to workers. In the parent, no hook tells it of them."""
         kinds = (pl.Trainer, pytorch_lightning.Trainer)
         trainers = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
         return [trainer for trainer in trainers if self in vars(trainer).get("callbacks", ())]

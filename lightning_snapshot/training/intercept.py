@@ -34,7 +34,7 @@ def _behind(method: object) -> _Interception | None:
 
 
 def intercept(target: object, name: str, around: Callable[..., Any]) -> Undo:
-    """Make ``target.name(...)`` call ``around(original, ...)``, and return the undoing.
+    """Make ``target.name(...)`` call ``around(original, ...)``. Returns a function that undoes this.
 
     The replacement is a bound method: torch's schedulers need one to wrap in their turn, and it
     pickles as the plain method, so `target` stays picklable.

@@ -34,7 +34,7 @@ class Part:
 
     def placed(self, part: Tensor) -> Tensor:
         """`part` with the attributes by which `torch.distributed.checkpoint` knows its place in the whole."""
-        shape, start = self._place()
+        shape, start = self._position()
         result, count = part.detach(), int(part.numel() > 0 or not math.prod(shape))
         vars(result).update(
             global_shape=shape,
@@ -44,18 +44,18 @@ class Part:
         )
         return result
 
-    def _place(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _position(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shape in which the whole tensor is stored, and where this rank's part starts in it."""
         return tuple(self.shape), (0,) * len(self.shape)
 
     @cached_property
-    def outline(self) -> Part | None:
+    def spec(self) -> Part | None:
         """For a share of a tensor, a copy that can cut and gather, and keeps none of the model's memory alive."""
         if type(self) is Part:
             return None
-        outline = copy.copy(self)
-        outline.live = self.live.to("meta")
-        return outline
+        spec = copy.copy(self)
+        spec.live = self.live.to("meta")
+        return spec
 
 
 class Share:
@@ -106,7 +106,7 @@ class FlatShard(_Span):
     def cut(self, whole: Tensor) -> Tensor:
         return whole.reshape(-1)[self._start : self._start + self.live.numel()]
 
-    def _place(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _position(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (self.shape.numel(),), (self._start,)
 
 
@@ -125,7 +125,7 @@ class MeshShard(Part):
     def gather(self, part: Tensor) -> Tensor:
         return self._sharded(part.to(self._mesh.device_type)).full_tensor()
 
-    def _place(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _position(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         (chunk,) = self._sharded(self.live.to("meta")).__create_chunk_list__()
         return tuple(self.shape), tuple(chunk.offsets)
 

@@ -19,7 +19,7 @@ from lightning_snapshot.training.machines import copy_to_other_machines, on_rank
 
 
 class RecordingCallback(LeadingCallback, ABC):
-    """Looks after a run's folder and files through resumes, failures and worker processes.
+    """Manages a run's folder and files across resumes, failures and worker processes.
 
     Attributes:
         _series: The run's files; ``None`` until a run has started.
@@ -47,7 +47,7 @@ class RecordingCallback(LeadingCallback, ABC):
         """Start a run or go on with one. The first rank looks at the folder, and every rank learns the outcome."""
         folder, parent = self.dirpath, trainer.log_dir or trainer.default_root_dir  # Every rank must ask.
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            folder, parent = None, str(self._handback.folder())  # A trial must not take the real run's folder.
+            folder, parent = None, str(self._worker_results.folder())  # A trial must not take the real run's folder.
         state = on_rank_zero(trainer, lambda: self._opened(trainer, folder, parent, may_lack_files).state())
         self._series = Series.from_state(state)
         return self._series
@@ -76,7 +76,7 @@ class RecordingCallback(LeadingCallback, ABC):
 
     def _current(self) -> Series | None:
         """The run's files, including those that worker processes have written."""
-        if state := self._handback.collect():
+        if state := self._worker_results.collect():
             self._load(state)
         return self._series
 
@@ -84,7 +84,7 @@ class RecordingCallback(LeadingCallback, ABC):
         check_format(state, f"The {type(self).__name__}'s state")
         self._series, self._progress = Series.from_state(state["series"]), state["progress"]
 
-    def _succeed(self, predecessor: Self) -> None:
+    def _continue_from(self, predecessor: Self) -> None:
         if self._current() is None:
             self._take_run(predecessor)
 
@@ -125,7 +125,7 @@ class RecordingCallback(LeadingCallback, ABC):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stage = None
         if stage == "fit" and self._series:
-            self._handback.send(trainer, self.state_dict)
+            self._worker_results.send(trainer, self.state_dict)
 
     def state_dict(self) -> dict[str, Any]:
         series = self._current()

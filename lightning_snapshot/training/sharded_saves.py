@@ -21,7 +21,7 @@ from lightning_snapshot.storage import sharded
 from lightning_snapshot.storage.formats import HEADER, IN_PARTS
 from lightning_snapshot.training.intercept import intercept
 from lightning_snapshot.training.parts import Share
-from lightning_snapshot.training.strategies import SHARDING, Layout
+from lightning_snapshot.training.strategies import SHARDING, RankLayout
 
 _IS_SAVING = ContextVar("is_saving_in_parts", default=False)
 
@@ -79,12 +79,12 @@ def read_own_parts(trainer: Trainer, checkpoint: dict[str, Any], path: Any) -> N
     states, model = checkpoint.get("callbacks") or {}, trainer.lightning_module
     if not is_a(trainer.strategy, *SHARDING):
         return
-    folder, layout = str(trainer.strategy.broadcast(path)), Layout(model, trainer.strategy)
+    folder, layout = str(trainer.strategy.broadcast(path)), RankLayout(model, trainer.strategy)
     layout.reshard()
     parameters = cleaned(dict(model.named_parameters(remove_duplicate=False)))
 
     def own_part(name: str, stub: sharded.Stub) -> tuple[Tensor, Share] | None:
-        part = layout.part(parameters[name], is_buffer=False).outline if name in parameters else None
+        part = layout.part(parameters[name], is_buffer=False).spec if name in parameters else None
         if part is None or part.shape != stub["shape"]:
             return None
         room = torch.empty(part.live.shape, dtype=stub["dtype"], device="cpu")

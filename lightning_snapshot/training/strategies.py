@@ -55,7 +55,7 @@ def _local_address(tensor: Any) -> int:
     return int((tensor.to_local() if hasattr(tensor, "to_local") else tensor).data_ptr())
 
 
-class Layout:
+class RankLayout:
     """How a model's tensors are spread over the ranks. Use it only once the strategy has set the model up.
 
     Args:
@@ -82,9 +82,9 @@ class Layout:
 
         self.has_flat_parameters, self.has_other_ranks = bool(self._fsdp1_units), self._ranks > 1
 
-    def renewed(self) -> Layout:
+    def renewed(self) -> RankLayout:
         """The layout of the model as it is now."""
-        return Layout(self.model, self._strategy, shard=self._shard)
+        return RankLayout(self.model, self._strategy, shard=self._shard)
 
     @cached_property
     def _flat_shards(self) -> dict[int, tuple[Any, ...]]:

@@ -6,11 +6,11 @@ from lightning.pytorch import Trainer
 
 from lightning_snapshot.base.arguments import to_steps
 from lightning_snapshot.ema.average import Average
-from lightning_snapshot.ema.counters import Pace
+from lightning_snapshot.ema.counters import UpdateRule
 from lightning_snapshot.training.steps import AppliedSteps, Clock
 
 
-class Follower:
+class Updater:
     """Starts the shadow when it is due, and updates it after each applied step.
 
     Attributes:
@@ -18,9 +18,14 @@ class Follower:
     """
 
     def __init__(
-        self, trainer: Trainer, callback: object, average: Average, pace: Callable[[], Pace], optimizer_idx: int | None
+        self,
+        trainer: Trainer,
+        callback: object,
+        average: Average,
+        rule: Callable[[], UpdateRule],
+        optimizer_idx: int | None,
     ) -> None:
-        self._trainer, self._average, self._pace, self._clock = trainer, average, pace, Clock.of(trainer)
+        self._trainer, self._average, self._update_rule, self._clock = trainer, average, rule, Clock.of(trainer)
         self._shadow, self._has_begun = average.shadow, False
         self.steps = AppliedSteps(
             trainer,
@@ -35,7 +40,7 @@ class Follower:
             self._count(start_at=None)
 
     def start_batch(self) -> None:
-        """Catch up with whatever happened between batches. Only now are the weights surely those to be trained."""
+        """Finish the last step, and start the shadow if it is due. No hook changes the weights after this one."""
         self.steps.end_step()
         self.steps.wrapper.refresh()
         if not self._has_begun:
@@ -48,7 +53,7 @@ class Follower:
         self._start_if_due()
 
     def stop(self) -> None:
-        """Count the step under way, and no more."""
+        """Count the step under way, and stop following the optimizers."""
         self.steps.wrapper.stop()
         self.steps.end_step()
         self._see_epoch()
@@ -57,7 +62,7 @@ class Follower:
         self._shadow.counters = self._shadow.counters._replace(**changes)  # type: ignore[arg-type]
 
     def _take_step(self) -> None:
-        self._average.take_step(self._pace())
+        self._average.take_step(self._update_rule())
         self._start_if_due()
 
     def _see_epoch(self) -> None:
@@ -70,12 +75,12 @@ class Follower:
 
     def _start_if_due(self) -> None:
         if not self._shadow.is_following and (self._shadow.values or self._has_reached_the_start()):
-            self._shadow.settle()
+            self._shadow.confirm_last_step()
             if self._shadow.values or self._has_reached_the_start():
                 self._average.start()
 
     def _has_reached_the_start(self) -> bool:
-        start = self._pace().start_step
+        start = self._update_rule().start_step
         if isinstance(start, int):
             return (self._shadow.counters.steps or 0) >= start
         if (start_at := self._shadow.counters.start_at) is None:

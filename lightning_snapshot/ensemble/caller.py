@@ -1,4 +1,4 @@
-"""The front: the model, or a replica of it, as it runs the code around the targets once for all members."""
+"""The caller: the model, or a replica of it, that runs the code around the targets once for all members."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -11,16 +11,16 @@ from torchmetrics import Metric
 from lightning_snapshot.base import private
 from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.base.tensors import same
-from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.entries import StateEntry
+from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member, another_alias
-from lightning_snapshot.ensemble.per_member import Each, Guard, Withheld, combined, used_outside
-from lightning_snapshot.ensemble.places import Place
+from lightning_snapshot.ensemble.per_member import Guard, PerMemberObject, RedirectedParameter, combined, used_outside
 from lightning_snapshot.ensemble.watch import ABSENT, Address, put
 from lightning_snapshot.training.intercept import intercept
 
 
-class Front:
-    """Changes to `layers` that `close` takes back. They get the members' tensors, or guards where those differ.
+class Caller:
+    """Gives `layers` the members' tensors, or a `Guard` where members differ. `close` undoes every change.
 
     Args:
         layout: The model's.
@@ -32,7 +32,7 @@ class Front:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: ModuleLayout,
         layers: Layers,
         members: list[Member],
         kind: tuple[torch.device, torch.dtype],
@@ -46,8 +46,8 @@ class Front:
     def take_tensors(self) -> None:
         """Give the modules the members' tensors, and the mode, device and dtype that go with those."""
         layout, layers, members, kind = self._layout, self.layers, self._members, self._kind
-        for place in members[0].sources:
-            self._replace(place, self._stand_in(place, kind[0]))
+        for entry in members[0].sources:
+            self._replace(entry, self._stand_in(entry, kind[0]))
         for key, layer in layers.items():
             self._write(vars(layer), "training", False)
             if isinstance(layer, Metric) and key not in layout.names and layer.device != kind[0]:
@@ -69,7 +69,7 @@ class Front:
             self.intercept(key, method, around)
 
     def show(self, addresses: Iterable[Address]) -> None:
-        """Let the code see what the members have at these addresses."""
+        """Copy into the caller what the members have written at these addresses."""
         for address in addresses:
             values = [address.read(member.layers) for member in self._members]
             if (holder := address.holder(self.layers)) is ABSENT:
@@ -79,7 +79,7 @@ class Front:
                 self._write(holder, address.key, value)
             else:
                 self._overwritten.setdefault((id(holder), 0), (holder, 0, list(holder)))
-                put(holder, address.key, [value] if type(value) is Each else value)
+                put(holder, address.key, [value] if type(value) is PerMemberObject else value)
 
     def close(self) -> None:
         """Give the modules back all that was changed here."""
@@ -91,24 +91,24 @@ class Front:
         self._overwritten.setdefault((id(holder), key), (holder, key, dict.get(holder, key, ABSENT)))
         put(holder, key, value)
 
-    def _replace(self, place: Place, stand_in: Tensor) -> None:
-        own = place.read(self.layers)
-        for holder, key in place.holders(self.layers):
+    def _replace(self, entry: StateEntry, stand_in: Tensor) -> None:
+        own = entry.read(self.layers)
+        for holder, key in entry.holders(self.layers):
             self._write(holder, key, stand_in)
         if type(own) is nn.Parameter and self.layers is self._layout.layers:
-            vars(own)["stand_in"], own.__class__ = stand_in, Withheld
+            vars(own)["stand_in"], own.__class__ = stand_in, RedirectedParameter
             self._undo.callback(_release, own)
 
-    def _stand_in(self, place: Place, device: torch.device) -> Tensor:
+    def _stand_in(self, entry: StateEntry, device: torch.device) -> Tensor:
         members = self._members
-        values = [place.read(member.layers) for member in members]
-        is_written = any(member.owns(place) for member in members)
-        if place not in self._layout.differing and not (
+        values = [entry.read(member.layers) for member in members]
+        is_written = any(member.owns(entry) for member in members)
+        if entry not in self._layout.differing and not (
             is_written and not all(same(each, values[0]) for each in values)
         ):
             return another_alias(values[0].to(device))
         if self._guarding:
-            return Guard.of(values, self._problem(place.name), device)
+            return Guard.of(values, self._problem(entry.name), device)
         return another_alias(values[-1].to(device))
 
     def _problem(self, name: str) -> str | None:

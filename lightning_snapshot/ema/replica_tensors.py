@@ -1,4 +1,4 @@
-"""A replica's parameters and buffers, each the twin of one of the model's."""
+"""A replica's parameters and buffers. Each is called the twin of the model's tensor of the same name."""
 
 from collections.abc import Callable, Mapping
 from operator import attrgetter
@@ -25,7 +25,7 @@ class _Link(NamedTuple):
     kind: tuple[Any, ...]  # The model's tensor's, when the twin was made.
 
 
-class Twins:
+class ReplicaTensors:
     """Twins for all of a model's tensors. Parameters share memory with their sources where they can.
 
     Args:
@@ -43,7 +43,7 @@ class Twins:
         slots: list[Slot],
         sources: Mapping[str, Tensor],
         holder_of: Callable[[Slot], dict[str, Any]],
-        earlier: Twins | None,
+        earlier: ReplicaTensors | None,
     ) -> None:
         if lazy := [slot.name for slot in slots if is_lazy(slot.tensor)]:
             raise RuntimeError(f"The lazy {listed(lazy)} has no values yet. Run the model once first.")
@@ -109,8 +109,8 @@ class Twins:
         torch.autograd.graph.increment_version(self._tensors)
         self._versions = list(map(private.version, self._tensors))
 
-    def refuse_stray_writes(self) -> None:
-        """Raise if something has got past `CopyOnWrite` since the last `update`."""
+    def refuse_shared_writes(self) -> None:
+        """Raise if a shared weight was written since the last `update` without being copied first."""
         if list(map(private.version, self._tensors)) == self._versions:
             return
         links = zip(self._parameters, self._versions, strict=True)
@@ -121,7 +121,7 @@ class Twins:
             )
 
     def _writable_buffers(self) -> list[Tensor]:
-        """The replica's buffers. One that a graph still needs is left to it."""
+        """The replica's buffers. One that a graph still needs is first replaced by a copy."""
         buffers = self._own_buffers.read()
         if sum(map(private.use_count, buffers)) > len(buffers):
             with torch.inference_mode(False):

@@ -1,4 +1,4 @@
-"""Where a model keeps its state, and matching a snapshot to those places."""
+"""A model's parameters and buffers, and matching a snapshot's keys to them."""
 
 import copy
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ def modules_but_metrics(model: nn.Module) -> dict[str, nn.Module]:
 
 
 @dataclass(eq=False)
-class Place:
+class StateEntry:
     """A parameter or buffer of the model.
 
     Attributes:
@@ -54,8 +54,8 @@ class Place:
             holder[key] = tensor
 
 
-class Places:
-    """All of a model's places.
+class StateEntries:
+    """All of a model's parameters and buffers.
 
     Args:
         model: The model.
@@ -69,25 +69,25 @@ class Places:
     def __init__(self, model: nn.Module, template: Layers) -> None:
         self._model = model
         modules, layers = modules_but_metrics(model), layers_of(model)
-        places: dict[object, Place] = {}
+        entries: dict[object, StateEntry] = {}
         for path, module in modules.items():
             for is_buffer, holder in ((False, private.own_parameters), (True, private.own_buffers)):
                 for key, tensor in holder(module).items():
                     name = f"{path}.{key}" if path else key
                     if tensor is not None or is_buffer:
-                        place = places.setdefault(name if tensor is None else id(tensor), Place(name, is_buffer))
-                        place.slots.append((module, key))
-        self.tensors = list(places.values())
-        self._own: dict[Place, Tensor | None] = {place: place.read(template) for place in self.tensors}
-        self._frozen = {place for place in self.tensors if not getattr(place.read(layers), "requires_grad", False)}
+                        entry = entries.setdefault(name if tensor is None else id(tensor), StateEntry(name, is_buffer))
+                        entry.slots.append((module, key))
+        self.tensors = list(entries.values())
+        self._own: dict[StateEntry, Tensor | None] = {entry: entry.read(template) for entry in self.tensors}
+        self._frozen = {entry for entry in self.tensors if not getattr(entry.read(layers), "requires_grad", False)}
         self.extra: dict[str, nn.Module] = {}
         self._metrics = tuple(
             f"{name}." for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Metric)
         )
         for key, value in model.state_dict(keep_vars=True).items():
             path, _, last = key.rpartition(".")
-            if id(value) in places:
-                places[id(value)].keys.append(key)
+            if id(value) in entries:
+                entries[id(value)].keys.append(key)
             elif last == "_extra_state" and not key.startswith(self._metrics):
                 self.extra[key] = model.get_submodule(path)
             elif not key.startswith(self._metrics):
@@ -95,19 +95,19 @@ class Places:
                     f"The model's state dict computes {key!r} instead of holding a parameter or buffer, so members "
                     "cannot be put in its place. Ensemble the model before quantizing or converting it."
                 )
-        for place, tensor in self._own.items():
+        for entry, tensor in self._own.items():
             if tensor is None:  # It may have been given a value by the time of a snapshot.
-                place.keys.append(place.name)
+                entry.keys.append(entry.name)
 
-    def converted(self, place: Place, value: Tensor) -> Tensor:
+    def converted(self, entry: StateEntry, value: Tensor) -> Tensor:
         """`value` in the dtype and on the device of the model's own tensor."""
-        like = self._own[place]
+        like = self._own[entry]
         if like is None or is_lazy(like) or like.is_meta:
             return value.detach()
         return value.detach().to(like.device, like.dtype)
 
-    def match(self, loaded: Loaded) -> tuple[dict[Place, Tensor], dict[str, Any]]:
-        """A snapshot's value for each place that it or the model has one for, and its extra state."""
+    def match(self, loaded: Loaded) -> tuple[dict[StateEntry, Tensor], dict[str, Any]]:
+        """The snapshot's tensor for each entry, or the model's where the snapshot has none, and its extra state."""
         values, extra, faults = self._pair(loaded, loaded.state)
         hook = getattr(self._model, "on_load_checkpoint", None)
         if faults and hook and "pytorch-lightning_version" in loaded.checkpoint:
@@ -121,42 +121,44 @@ class Places:
             )
         return values, extra
 
-    def _pair(self, loaded: Loaded, state: Mapping[str, Any]) -> tuple[dict[Place, Tensor], dict[str, Any], list[str]]:
-        expected = [key for place in self.tensors for key in place.keys or [place.name]] + list(self.extra)
+    def _pair(
+        self, loaded: Loaded, state: Mapping[str, Any]
+    ) -> tuple[dict[StateEntry, Tensor], dict[str, Any], list[str]]:
+        expected = [key for entry in self.tensors for key in entry.keys or [entry.name]] + list(self.extra)
         state, frozen = renamed_like(state, expected), renamed_like(loaded.frozen, expected)
         unexpected = [key for key in state.keys() - set(expected) if not key.startswith(self._metrics)]
         faults: dict[str, list[str]] = {
             "missing": [key for key in self.extra if key not in state],
             "unexpected": sorted(unexpected),
         }
-        values: dict[Place, Tensor] = {}
-        for place in self.tensors:
-            given = [state[key] for key in place.keys or [place.name] if key in state]
-            fault = self._fault_in(place, given) if given else self._fault_in_absence(place, frozen)
+        values: dict[StateEntry, Tensor] = {}
+        for entry in self.tensors:
+            given = [state[key] for key in entry.keys or [entry.name] if key in state]
+            fault = self._fault_in(entry, given) if given else self._fault_in_absence(entry, frozen)
             if fault:
                 faults.setdefault(fault[0], []).append(fault[1])
-            elif (value := given[0] if given else self._own[place]) is not None:
-                values[place] = self.converted(place, value)
+            elif (value := given[0] if given else self._own[entry]) is not None:
+                values[entry] = self.converted(entry, value)
         extra = {key: state.get(key) for key in self.extra}
         return values, extra, [f"{kind} {listed(keys)}" for kind, keys in faults.items() if keys]
 
-    def _fault_in(self, place: Place, given: list[Any]) -> tuple[str, str] | None:
-        first, own = given[0], self._own[place]
+    def _fault_in(self, entry: StateEntry, given: list[Any]) -> tuple[str, str] | None:
+        first, own = given[0], self._own[entry]
         if not isinstance(first, Tensor):
-            return "not a tensor:", place.name
-        if own is not None and not (place.is_buffer or is_lazy(own)) and first.shape != own.shape:
-            return "wrong shape of", f"{place.name} ({tuple(first.shape)}, not {tuple(own.shape)})"
+            return "not a tensor:", entry.name
+        if own is not None and not (entry.is_buffer or is_lazy(own)) and first.shape != own.shape:
+            return "wrong shape of", f"{entry.name} ({tuple(first.shape)}, not {tuple(own.shape)})"
         if not all(other is first or same(first, other) for other in given[1:]):
-            return "different values for the tied", " = ".join(place.keys)
+            return "different values for the tied", " = ".join(entry.keys)
         return None
 
-    def _fault_in_absence(self, place: Place, frozen: Mapping[str, tuple[Any, int]]) -> tuple[str, str] | None:
-        if not place.keys or (own := self._own[place]) is None:
+    def _fault_in_absence(self, entry: StateEntry, frozen: Mapping[str, tuple[Any, int]]) -> tuple[str, str] | None:
+        if not entry.keys or (own := self._own[entry]) is None:
             return None
-        if mark := next((frozen[key] for key in place.keys if key in frozen), None):
+        if mark := next((frozen[key] for key in entry.keys if key in frozen), None):
             dtype, checksum = mark
             if own.is_meta or fingerprint(own, dtype) != checksum:
-                return f"it was trained on another frozen base (in {dtype}), which differs in", place.name
+                return f"it was trained on another frozen base (in {dtype}), which differs in", entry.name
             return None
-        may_be_absent = getattr(self._model, "strict_loading", True) is False and place in self._frozen
-        return None if may_be_absent else ("missing", place.name)
+        may_be_absent = getattr(self._model, "strict_loading", True) is False and entry in self._frozen
+        return None if may_be_absent else ("missing", entry.name)

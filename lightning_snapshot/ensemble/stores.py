@@ -11,34 +11,34 @@ from lightning_snapshot.base import private
 from lightning_snapshot.base.divergence import Divergence
 from lightning_snapshot.base.names import STATISTICS
 from lightning_snapshot.base.tensors import identity, is_plain, same
-from lightning_snapshot.ensemble.places import Place, Places
+from lightning_snapshot.ensemble.entries import StateEntries, StateEntry
 from lightning_snapshot.storage.sources import Source, load
 
 type Conversion = Callable[[Tensor], Tensor]
 
 
-class Bank(nn.Module):
+class TensorStore(nn.Module):
     """The parameters and buffers of one member, or those that all members have in common.
 
     Args:
-        values: The tensors, which become the bank's own.
-        home: A device that the bank stays on whatever `.to` says; only its dtype follows.
+        values: The tensors, which become the store's own.
+        home: A device that the store stays on whatever `.to` says; only its dtype follows.
     """
 
-    def __init__(self, values: dict[Place, Tensor], home: torch.device | None = None) -> None:
+    def __init__(self, values: dict[StateEntry, Tensor], home: torch.device | None = None) -> None:
         super().__init__()
-        self.places, self.home = list(values), home
+        self.entries, self.home = list(values), home
         self._keys = list(map(_key, values))
-        for key, (place, value) in zip(self._keys, values.items(), strict=True):
-            if place.is_buffer:
-                self.register_buffer(key, value.to(home), persistent=bool(place.keys))
+        for key, (entry, value) in zip(self._keys, values.items(), strict=True):
+            if entry.is_buffer:
+                self.register_buffer(key, value.to(home), persistent=bool(entry.keys))
             else:
                 private.own_parameters(self)[key] = nn.Parameter(value.to(home), requires_grad=False)
 
-    def values(self) -> dict[Place, Tensor]:
+    def values(self) -> dict[StateEntry, Tensor]:
         """The tensors that it holds now."""
         tensors = private.own_parameters(self) | private.own_buffers(self)
-        return {place: tensors[key] for place, key in zip(self.places, self._keys, strict=True)}
+        return {entry: tensors[key] for entry, key in zip(self.entries, self._keys, strict=True)}
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
         return super()._apply(staying_on(self.home, fn), recurse)  # type: ignore[no-untyped-call]
@@ -49,45 +49,45 @@ def staying_on(home: torch.device | None, convert: Conversion) -> Conversion:
     return convert if home is None else lambda tensor: tensor.to(home, convert(tensor.new_empty(0)).dtype)
 
 
-def stack_in_place(banks: Sequence[Bank], earlier: Mapping[Place, Tensor]) -> dict[Place, Tensor]:
-    """Move the banks' tensors for each place into one stack, unless they are still in the `earlier` one."""
-    members, stacks = [bank.values() for bank in banks], {}
-    for place in members[0]:
-        tensors, stack = [values[place] for values in members], earlier.get(place)
+def stack_in_place(stores: Sequence[TensorStore], earlier: Mapping[StateEntry, Tensor]) -> dict[StateEntry, Tensor]:
+    """Move the stores' tensors for each entry into one stack, unless they are still in the `earlier` one."""
+    members, stacks = [store.values() for store in stores], {}
+    for entry in members[0]:
+        tensors, stack = [values[entry] for values in members], earlier.get(entry)
         if len({tensor.shape for tensor in tensors}) > 1 or not all(map(is_plain, tensors)):
             raise ValueError(
-                f"`vectorize=True` cannot stack the members' {place.name}, which is sparse, quantized or of "
+                f"`vectorize=True` cannot stack the members' {entry.name}, which is sparse, quantized or of "
                 "different shapes. Use `vectorize=False`."
             )
         if stack is None or list(map(identity, tensors)) != list(map(identity, stack)):
             stack = torch.stack([tensor.detach() for tensor in tensors])
             for tensor, values in zip(tensors, stack, strict=True):
                 tensor.data = values
-        stacks[place] = stack
+        stacks[entry] = stack
     return stacks
 
 
-def _key(place: Place) -> str:
-    return "/" + place.name.replace(".", "/")  # A module allows no dots, and no name of one of its methods.
+def _key(entry: StateEntry) -> str:
+    return "/" + entry.name.replace(".", "/")  # A module allows no dots, and no name of one of its methods.
 
 
 def read_members(
-    places: Places, sources: Iterable[Source], homes: Sequence[torch.device | None]
-) -> tuple[dict[Place, Tensor], list[dict[Place, Tensor]], list[dict[str, Any]]]:
+    entries: StateEntries, sources: Iterable[Source], homes: Sequence[torch.device | None]
+) -> tuple[dict[StateEntry, Tensor], list[dict[StateEntry, Tensor]], list[dict[str, Any]]]:
     """Read snapshots one at a time: the tensors equal in all, each member's others, and each member's extra state."""
-    members: list[dict[Place, Tensor]] = []
+    members: list[dict[StateEntry, Tensor]] = []
     extras, divergence = list[dict[str, Any]](), Divergence("Leave it out.")
 
     def read(index: int, source: Source, home: torch.device | None) -> None:
         """As a function, it lets go of each file before the next is read."""
-        values, extra = places.match(loaded := load(source, index))
+        values, extra = entries.match(loaded := load(source, index))
         trained = {p.name: value for p, value in values.items() if not p.is_buffer or p.name.endswith(STATISTICS)}
         divergence.add(loaded.title(index), trained, trained)
         first = members[0] if members else {}
         members.append(
             {
-                place: first[place] if place in first and same(first[place], value) else value.to(home, copy=True)
-                for place, value in values.items()
+                entry: first[entry] if entry in first and same(first[entry], value) else value.to(home, copy=True)
+                for entry, value in values.items()
             }
         )
         extras.append(copy.deepcopy(extra))
@@ -98,12 +98,12 @@ def read_members(
     first = members[0]
     if any(member.keys() != first.keys() for member in members):
         raise ValueError("Some snapshots have buffers that others lack. Leave out the early ones with `last`.")
-    shared = {place: value for place, value in first.items() if all(member[place] is value for member in members)}
+    shared = {entry: value for entry, value in first.items() if all(member[entry] is value for member in members)}
     own = [
         {
-            place: value.clone() if index and value is first[place] else value
-            for place, value in member.items()
-            if place not in shared
+            entry: value.clone() if index and value is first[entry] else value
+            for entry, value in member.items()
+            if entry not in shared
         }
         for index, member in enumerate(members)
     ]

@@ -1,4 +1,4 @@
-"""Carrying a callback's results from a spawned or forked worker to the process that called `fit`."""
+"""Passing a callback's results from a spawned or forked worker to the process that called `fit`."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import Trainer
 
 
-class Handback:
+class WorkerResults:
     """A private folder, named before any worker starts, because no hook runs in the parent."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Handback:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker's copy must know the folder. Any other copy belongs to another callback.
-        return (object.__new__, (Handback,), vars(self)) if get_spawning_popen() else (Handback, ())
+        return (object.__new__, (WorkerResults,), vars(self)) if get_spawning_popen() else (WorkerResults, ())
 
     def folder(self) -> Path:
         """The folder, which lasts as long as the callback."""

@@ -13,8 +13,8 @@ def _has_tensors(module: nn.Module) -> bool:
     return next(chain(module.parameters(), module.buffers()), None) is not None
 
 
-class Skeleton:
-    """Where each submodule with parameters or buffers was when the ensemble was built.
+class SubmoduleRecord:
+    """Records where each submodule with parameters or buffers was when the ensemble was built.
 
     The snapshots have no weights for one that has been replaced since.
     """

@@ -15,16 +15,16 @@ from lightning_snapshot.base.replica import Layers, alias_of
 from lightning_snapshot.base.structure import map_tensors, tensors_in
 from lightning_snapshot.base.tensors import is_tracing
 from lightning_snapshot.ensemble.audit import MODEL, Audit, SharedWrite, noticing_randomness
+from lightning_snapshot.ensemble.caller import Caller
 from lightning_snapshot.ensemble.carried import Origin
-from lightning_snapshot.ensemble.front import Front
 from lightning_snapshot.ensemble.inputs import Inputs, copy_for, refuse_lost_writes
-from lightning_snapshot.ensemble.layout import Layout
+from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member
-from lightning_snapshot.ensemble.per_member import stands_for_all
+from lightning_snapshot.ensemble.per_member import is_per_member
 from lightning_snapshot.ensemble.watch import Address, Watch
 
 
-class Team(NotCopied):
+class MemberGroup(NotCopied):
     """The members, and what they have written since `begin`.
 
     Args:
@@ -33,105 +33,105 @@ class Team(NotCopied):
         homes: The device that each stays on, if it has one of its own.
 
     Attributes:
-        visited: With `offload`, the device to which each member goes for its run.
+        offload_device: With `offload`, the device to which each member goes for its run.
         written: The attributes, each with its module's key, that the members' own code has been seen to write.
-        is_supervised: Whether the members run and change only through this object.
+        is_private: Whether the user has never been given the members, so that only this object changes them.
         audited: For each kind of call, the shapes with which it has passed an audit.
-        damage: The error that every call raises, once a member has written to memory that it shares.
-        samples: See `refuse_mixed`.
+        fatal_error: The error that every call raises, once a member has written to memory that it shares.
+        samples: See `refuse_changed_features`.
     """
 
-    def __init__(self, layout: Layout, members: list[Member], homes: Sequence[torch.device | None]) -> None:
+    def __init__(self, layout: ModuleLayout, members: list[Member], homes: Sequence[torch.device | None]) -> None:
         self.members, self._layout, self.homes = members, layout, homes
-        self.visited: torch.device | None = None
+        self.offload_device: torch.device | None = None
         self.written: set[tuple[int, str]] = set()
         self.samples: set[Origin] = set()
-        self.is_supervised = True
-        self.damage: str | None = None
+        self.is_private = True
+        self.fatal_error: str | None = None
         self.audited: dict[Hashable, set[Hashable]] = {}
-        self._front: Front | None = None
+        self._caller: Caller | None = None
         self._has_changed = False
 
     @property
-    def callers_layers(self) -> Layers:
+    def caller_layers(self) -> Layers:
         """The modules to which a function or a module among a call's arguments refers."""
-        return self._front.layers if self._front else self._layout.layers
+        return self._caller.layers if self._caller else self._layout.layers
 
     @property
     def newest_watch(self) -> Watch:
         """The state of the newest member in this series. It is another object whenever that has changed."""
         return self._watch
 
-    def with_members(self, members: list[Member]) -> Team:
-        """A team like this one."""
-        team = Team(self._layout, members, self.homes)
-        team.visited = self.visited
-        return team
+    def with_members(self, members: list[Member]) -> MemberGroup:
+        """A group like this one."""
+        group = MemberGroup(self._layout, members, self.homes)
+        group.offload_device = self.offload_device
+        return group
 
-    def begin(self, front: Front | None, watch: Watch | None) -> None:
-        """Start a series of calls. What `watch` sees `front` change reaches the members, and it sees their writes."""
+    def begin(self, caller: Caller | None, watch: Watch | None) -> None:
+        """Start a series of calls. Until `end`, changes to `caller` and to the members reach each other."""
         for member in self.members:
             member.prepare()
-        self._front, self._front_watch, self._watch = front, watch, self.members[-1].baseline
+        self._caller, self._caller_watch, self._watch = caller, watch, self.members[-1].baseline
         self._has_changed = False
 
     def end(self) -> None:
         """Have the members forget what was written to them since `begin`."""
-        is_known = self._has_changed or self.written or not self.is_supervised
-        if is_known or (self._front and self._watch.has_changed()):
+        is_known = self._has_changed or self.written or not self.is_private
+        if is_known or (self._caller and self._watch.has_changed()):
             for member in self.members:
                 member.reset()
-        self._front = self._front_watch = None
+        self._caller = self._caller_watch = None
         self.samples.clear()
 
-    def refuse_stray_writes(self, strays: Sequence[Address]) -> None:
+    def refuse_shared_writes(self, addresses: Sequence[Address]) -> None:
         """Raise, now and from now on, if a member has written to memory that it shares."""
-        if strays:
-            self.damage = (
-                f"{listed(map(self._layout.name_of, strays))} was changed through a view or a function of `torch`, "
+        if addresses:
+            self.fatal_error = (
+                f"{listed(map(self._layout.name_of, addresses))} was changed through a view or a function of `torch`, "
                 "and so were the ensemble's own tensors. Write through `.data` or an in-place method, which copy it "
                 "first, and build the ensemble again."
             )
-        if self.damage:
-            raise RuntimeError(self.damage)
+        if self.fatal_error:
+            raise RuntimeError(self.fatal_error)
 
     def keep_changes(self) -> None:
-        """Make what the user has done to the members part of their baseline."""
-        self.refuse_stray_writes([address for member in self.members for address in member.stray_writes()])
+        """Keep the user's edits to the members, so that a reset does not undo them."""
+        self.refuse_shared_writes([address for member in self.members for address in member.shared_writes()])
         for member in self.members:
             member.keep_changes()
 
     def before_call(self) -> None:
-        """Pass on to the members what the front's code has changed."""
-        front, watch = self._front, self._front_watch
-        if front and watch and watch.has_changed():
+        """Pass on to the members what the caller's code has changed."""
+        caller, watch = self._caller, self._caller_watch
+        if caller and watch and watch.has_changed():
             changes = watch.changes()
             # An alias would not stop every write, so what `forward` may write is each member's own from the start.
             is_state = any(
                 (each.layer, each.attribute) in self.written or each.path == (private.BUFFERS,) for each in changes
             )
             for index, member in enumerate(self.members):
-                member.take(changes, front.layers, index, Tensor.clone if is_state else alias_of)
-            self._front_watch, self._watch, self._has_changed = watch.renewed(), self._watch.renewed(), True
+                member.take(changes, caller.layers, index, Tensor.clone if is_state else alias_of)
+            self._caller_watch, self._watch, self._has_changed = watch.renewed(), self._watch.renewed(), True
 
     def after_failure(self) -> None:
         """Note that some members have run and others have not."""
         self._has_changed = True
 
     def after_call(self) -> None:
-        """Show the front what the members have written. They all run the same code, so the newest is looked at."""
+        """Copy to the caller what the members have written. They run the same code, so only the newest is checked."""
         watch = self._watch
         if watch.has_changed():
             self._has_changed = True
-            self.refuse_stray_writes(watch.stray_writes())
+            self.refuse_shared_writes(watch.shared_writes())
             changes = watch.changes()
             self.written.update((each.layer, each.attribute) for each in changes if each.attribute != "training")
-            if self._front and self._front_watch:
-                self._front.show(address for address in changes if not address.is_structure)
-                self._front_watch, self._watch = self._front_watch.renewed(), watch.renewed()
+            if self._caller and self._caller_watch:
+                self._caller.show(address for address in changes if not address.is_structure)
+                self._caller_watch, self._watch = self._caller_watch.renewed(), watch.renewed()
 
     def set_mode(self, key: int, mode: bool) -> None:
-        """Call `train` on each member's module, which may merge or clear something, in place of the front's."""
+        """Call `train` on each member's module, which may merge or clear something, in place of the caller's."""
         self.before_call()
         for member in self.members:
             member.layers[key].train(mode)
@@ -145,12 +145,12 @@ class Team(NotCopied):
         """One member's output from the module with this key."""
         member, home = self.members[index], self.homes[index]
         layer, (args, kwargs) = member.layers[key], inputs
-        if len(args) == 1 and type(args[0]) is Tensor and not (kwargs or home or self.visited or first):
+        if len(args) == 1 and type(args[0]) is Tensor and not (kwargs or home or self.offload_device or first):
             return layer(args[0].clone())  # The common call, in which microseconds show.
         if first and len(first.done) < 2:
             return self._run_audited(key, inputs, index, first)
         own = self._inputs_for(inputs, index)
-        with member.visiting(self.visited) if self.visited else nullcontext():
+        with member.moved_to(self.offload_device) if self.offload_device else nullcontext():
             return self._delivered(layer, inputs, own, index, layer(*own.args, **own.kwargs))
 
     def _run_audited(self, key: int, inputs: Inputs, index: int, first: FirstCall) -> Any:
@@ -160,9 +160,9 @@ class Team(NotCopied):
             before, own = self._layout.watch(member.layers), self._inputs_for(inputs, index)
             device = next((tensor.device for tensor in tensors_in(own).values()), torch.device("cpu"))
             try:
-                with member.visiting(self.visited) if self.visited else nullcontext():
+                with member.moved_to(self.offload_device) if self.offload_device else nullcontext():
                     first.audit.label(
-                        index, {place.name: place.read(member.layers) for place in self._layout.differing}
+                        index, {entry.name: entry.read(member.layers) for entry in self._layout.differing}
                     )
                     with noticing_randomness(device) if not first.done and len(self.members) > 1 else nullcontext():
                         output = first.audit.run(index, partial(layer, *own.args, **own.kwargs), before.tensors())
@@ -178,7 +178,7 @@ class Team(NotCopied):
 
     def _inputs_for(self, inputs: Inputs, index: int) -> Inputs:
         def rebind(code: Any) -> Any:
-            return self.members[index].copier(self.callers_layers, index, alias_of).rebound(code)
+            return self.members[index].copier(self.caller_layers, index, alias_of).rebound(code)
 
         return copy_for(inputs, index, len(self.members), self.homes[index], rebind)
 
@@ -187,7 +187,7 @@ class Team(NotCopied):
             refuse_lost_writes(layer, index, given, used)
         if self.homes[index] is None:
             return output
-        tensors = (tensor for tensor in tensors_in(given).values() if not stands_for_all(tensor))
+        tensors = (tensor for tensor in tensors_in(given).values() if not is_per_member(tensor))
         device = next((tensor.device for tensor in tensors), self.homes[0])
         return map_tensors(lambda tensor: tensor.to(device), output)
 
