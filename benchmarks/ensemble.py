@@ -106,7 +106,7 @@ def vectorized(device):
         row(name, *(race(*pair, lambda model, x=x: model(x))[2] for x in inputs))
 
     lengths = (1, 4, 16, 128)
-    table("`vectorize=True`, adapters", "Model", *(f"{length} tokens" for length in lengths))
+    table("`vectorize=True`, adapters", "Model", *(f"Length {length}" for length in lengths))
     nets = models.adapted_gpt2s(5)
     loop, ours = contenders(nets, device, vectorize=True, class_dim=-1)
 
