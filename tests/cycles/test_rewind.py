@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
@@ -252,3 +252,26 @@ def test_what_cannot_be_rewound_is_refused():
     for share in (-0.1, 1.5, True, "0.5"):
         with pytest.raises(ValueError, match="rewind"):
             SnapshotEnsembleCallback(rewind=share)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_backbone_that_lightnings_finetuning_adds_to_the_optimizer_later():
+    class Thawing(BaseFinetuning):
+        def freeze_before_training(self, model):
+            self.freeze(model.net[0])
+
+        def finetune_function(self, model, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(model.net[0], optimizer, lr=0.1)
+
+    class Head(Net):
+        def configure_optimizers(self):
+            return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], 0.1)
+
+    seen, cycles = [], SnapshotEnsembleCallback(2, rewind=0.5)
+    trainer(cycles, Thawing(), On(train_batch_start=lambda _, model: seen.append(state_of(model))), max_epochs=4).fit(
+        Head()
+    )
+    first, end = seen[0]["net.0.weight"], members(cycles)[0]["net.0.weight"]
+    assert not first.equal(end)
+    assert_near(seen[8]["net.0.weight"], (first + end) / 2)

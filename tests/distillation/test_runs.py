@@ -1,8 +1,11 @@
 import copy
 import csv
+import functools
 import pickle
 
+import lightning
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
@@ -15,6 +18,7 @@ from tests.support import (
     Boom,
     Gan,
     Net,
+    NetCode,
     On,
     assert_near,
     assert_same,
@@ -163,3 +167,43 @@ def test_what_cannot_be_distilled_is_refused():
     for message, action in cases.items():
         with pytest.raises((ValueError, RuntimeError), match=message):
             action()
+
+
+def passed_through(step):
+    return functools.wraps(step)(lambda *args: step(*args))
+
+
+class Decorated(ByStep):
+    @passed_through
+    def training_step(self, batch):
+        return self.loss(0)
+
+
+class FromAnIterator(ByStep):
+    def training_step(self, dataloader_iter):
+        next(dataloader_iter)
+        return self.loss(0)
+
+
+class BuiltLate(ByStep):
+    def __init__(self):
+        super().__init__()
+        self.net = None
+
+    def configure_model(self):
+        self.net = self.net or Net().net
+
+
+class Legacy(NetCode, pytorch_lightning.LightningModule):
+    def loss(self, batch_idx):
+        return ByStep.loss_at(self, self.global_step)
+
+
+@pytest.mark.filterwarnings("ignore:Found `dataloader_iter`")
+@pytest.mark.parametrize("kind", [Decorated, FromAnIterator, BuiltLate, Legacy])
+def test_modules_that_are_written_in_other_ways(kind):
+    model, states, namespace = kind(), members_of(Net()), pytorch_lightning if kind is Legacy else lightning
+    trainer(distilling(Net(), states), SnapshotEnsembleCallback(2, rewind=0.5), namespace=namespace, max_steps=4).fit(
+        model
+    )
+    assert_near(state_of(model), by_hand(HandDistilled(states), [2, 2], 0.5)[0][-1])

@@ -244,3 +244,28 @@ def test_the_language_model_example():
     nll = {name: float(value) for name, value in re.findall(r"(\w+(?: \d)?) +held-out NLL ([\d.]+)", output)}
     assert nll["snapshot 3"] < nll["ensemble"] < nll["snapshot 1"] < nll["pretrained"]
     assert "class definition" in output
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["resnet10t", "mobilenetv3_small_050", "test_nfnet", "test_convnext", "test_vit", "swin_tiny_patch4_window7_224"],
+)
+def test_timms_families_vectorized(name):
+    def make():
+        return timm.create_model(name, num_classes=3)
+
+    images, states = torch.randn(2, *(model := make()).default_cfg["input_size"]), members_of(model, scale=0.005)
+    each = torch.stack(one_by_one(make, states, lambda member: member(images)))
+    found = SnapshotEnsembleModule(model, states, vectorize=True).member_outputs(images)
+    assert_near(found / each.abs().max(), each / each.abs().max(), 1e-4)
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_vectorized_generation_is_right_or_refused(name):
+    hand = ByHand(GENERATORS[name])
+    generate = SnapshotEnsembleModule(hand.model, hand.states, vectorize=True).generate
+    if name in ("mamba", "rwkv"):
+        with pytest.raises(RuntimeError, match="`vectorize=False`"):
+            generate(input_ids=PROMPTS, **OPTIONS)
+    else:
+        assert_same(generate(input_ids=PROMPTS, **OPTIONS), hand.tokens())

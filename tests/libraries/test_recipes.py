@@ -1,5 +1,7 @@
 """Rewinding and distilling, on other people's modules."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.nn.functional import mse_loss
@@ -52,7 +54,6 @@ def test_the_gradient_is_that_of_a_distillation_written_by_hand(name):
     assert_near(found, first_gradients(distilled_by_hand(name, states, target)), 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*overrides the module's LambdaLR")
 @pytest.mark.parametrize("name", MODULES)
 def test_the_second_cycle_begins_halfway_back(name):
     def trained(*_):
@@ -60,6 +61,7 @@ def test_the_second_cycle_begins_halfway_back(name):
 
     model, seen = build(name), []
     look = On(train_start=trained, train_batch_start=trained, train_batch_end=trained)
-    trainer(SnapshotEnsembleCallback(2, rewind=0.5), EMACallback(), look, max_epochs=2).fit(model)
+    with pytest.warns(UserWarning, match="overrides") if name == "molecules" else nullcontext():
+        trainer(SnapshotEnsembleCallback(2, rewind=0.5), EMACallback(), look, max_epochs=2).fit(model)
     first, end, begun = seen[0], seen[8], seen[9]
     assert_near(begun, {key: (first[key] + end[key]) / 2 for key in first}, 1e-5)
