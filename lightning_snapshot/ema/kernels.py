@@ -119,8 +119,12 @@ def _joining(tensors: list[Tensor], out: Tensor) -> Callable[[], object]:
     if not out.is_cpu or any(type(tensor) is not Tensor or tensor.is_conj() for tensor in tensors):
         return partial(torch.cat, tensors, out=out)
     # `Tensor.numpy` would forbid resizing the model's tensors.
-    *arrays, room = (np.from_dlpack(tensor.view(torch.uint8)) for tensor in (*tensors, out))
+    *arrays, room = (np.from_dlpack(_as_bytes(tensor)) for tensor in (*tensors, out))
     return partial(np.concatenate, arrays, out=room)
+
+
+def _as_bytes(flat: Tensor) -> Tensor:
+    return flat.as_strided(flat.shape, [1]).view(torch.uint8)  # With one element or none, it may have any stride.
 
 
 def _scratch_size(pairs: list[Pair]) -> int:

@@ -217,3 +217,20 @@ def test_it_keeps_no_model_alive():
 def test_a_bad_argument_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         EMA(**{"model": layers()} | options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(3, 5)[:1, 0],
+        lambda: torch.ones(3, 5)[:0, 0],
+        lambda: torch.ones(()).expand(1),
+        lambda: torch.ones(4, 3).T[:1, :1],
+    ],
+)
+def test_a_parameter_of_one_element_or_none_may_have_any_stride(make):
+    model = nn.ParameterList([make(), torch.ones(2)])
+    ema = EMA(model, 0.5, warmup=None)
+    model[0].data += 2
+    ema.update()
+    assert_same(ema.averaged_state_dict(), {"0": 2 * make(), "1": torch.ones(2)})
