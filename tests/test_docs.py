@@ -55,7 +55,7 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").replace("`", "") for heading in headings]
 
 
 @pytest.mark.parametrize("name", lightning_snapshot.__all__)
