@@ -25,7 +25,7 @@ from lightning_snapshot.ensemble.member import Member, another_alias
 from lightning_snapshot.ensemble.per_member import is_per_member, members_of
 from lightning_snapshot.ensemble.sums import copied
 from lightning_snapshot.ensemble.vectorizable import agree, refuse, refuse_unlike_members
-from lightning_snapshot.ensemble.watch import ABSENT, Watch
+from lightning_snapshot.ensemble.watch import ABSENT, Address, Watch
 
 type MemberOutputs = Callable[[int], Any]
 
@@ -48,8 +48,7 @@ class Vectorized(NotCopied):
 
     def run(self, key: int, inputs: Inputs, first: FirstCall | None) -> MemberOutputs:
         """Call the module with this key, and return what gives each member's output."""
-        if self._group.written:
-            self._refuse_writes()
+        self._refuse_writes()
         self._catch_up()
         try:
             outputs = self._checked(key, inputs, first) if first else self._call(key, inputs)
@@ -100,7 +99,7 @@ class Vectorized(NotCopied):
             return call()
 
     def _refuse_writes(self) -> None:
-        if written := [f"{self._layout.names[layer]}.{name}".lstrip(".") for layer, name in self._group.written]:
+        if written := [self._layout.name_of(Address(layer, (), name)) for layer, name in self._group.written]:
             refuse(f"`forward` writes to {listed(sorted(written))}")
 
     def _call(self, key: int, inputs: Inputs) -> MemberOutputs:
@@ -109,12 +108,12 @@ class Vectorized(NotCopied):
             return batching.each_members(self._count, lambda: layer(args[0].clone()), ())
         stacks: dict[int, Tensor] = {}
         for _, leaf in leaves(inputs):
-            if caches.is_a_cache(leaf) and not is_per_member(leaf):
-                batching.take_empty_cache(leaf, self._count)
-            elif is_per_member(leaf):
+            if is_per_member(leaf):
                 if not isinstance(leaf, Tensor):
                     refuse("an argument was filled by members that ran one at a time")
                 stacks[id(leaf)] = torch.stack(list(members_of(leaf)))
+            elif caches.is_a_cache(leaf):
+                batching.take_empty_cache(leaf, self._count)
             elif self._batches_inputs and is_fractional(leaf):
                 stacks[id(leaf)] = leaf.expand(self._count, *leaf.shape)
 
