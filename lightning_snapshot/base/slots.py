@@ -1,6 +1,7 @@
 """The places where a model keeps its parameters and buffers, and a quick way to notice changes to them."""
 
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from operator import getitem, is_
 from typing import Any, NamedTuple
 
@@ -44,9 +45,9 @@ class Entries:
         entries = list(entries)
         self._holders, self._keys = [holder for holder, _ in entries], [key for _, key in entries]
 
-    def read(self) -> list[Any]:
-        """What they hold now."""
-        return list(map(getitem, self._holders, self._keys, strict=True))
+    def read(self, missing: Any = None) -> list[Any]:
+        """The present values, with `missing` for an entry that has been deleted."""
+        return list(map(dict.get, self._holders, self._keys, repeat(missing), strict=False))
 
     def hold(self, objects: list[Any]) -> bool:
         """Whether they hold these very objects."""

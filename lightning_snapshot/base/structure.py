@@ -12,12 +12,15 @@ from torch import Tensor, nn
 
 type Path = tuple[Any, ...]
 
+# Most nodes are of these classes. Looking one up here is far quicker than asking whether it is a `Mapping`.
+_LEAVES = frozenset({Tensor, nn.Parameter, type(None), bool, int, float, str})
+
 
 def children(node: Any) -> dict[Any, Any] | None:
-    """A container's items by key, index or field name; ``None`` for anything else."""
-    if isinstance(node, Tensor):
+    """A new dict of a container's items by key, index or field name; ``None`` for anything else."""
+    if type(node) in _LEAVES or isinstance(node, Tensor):
         return None
-    if isinstance(node, Mapping):
+    if isinstance(node, (dict, Mapping)):
         return dict(node.items())
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return dict(zip(node._fields, node, strict=True))
@@ -51,7 +54,9 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     items = children(node)
     if items is None:
         return function(node)
-    return rebuild(node, {key: map_leaves(function, item) for key, item in items.items()})
+    for key, item in items.items():
+        items[key] = function(item) if type(item) in _LEAVES else map_leaves(function, item)
+    return rebuild(node, items)
 
 
 def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
@@ -71,6 +76,8 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def tensors_in(node: Any) -> dict[Path, Tensor]:
     """Each tensor, by the keys that lead to it."""
+    if isinstance(node, Tensor):
+        return {(): node}
     return {path: leaf for path, leaf in leaves(node) if isinstance(leaf, Tensor)}
 
 

@@ -13,7 +13,7 @@ from lightning_snapshot.base.atomic import Calls
 from lightning_snapshot.base.private import foreach_copy_, foreach_lerp_, foreach_norm
 
 # Below this many elements, a call costs more than copying the tensor next to others.
-_SMALL = 16384
+_SMALL = 4096
 
 
 class Pair(NamedTuple):

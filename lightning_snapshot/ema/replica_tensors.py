@@ -76,7 +76,7 @@ class ReplicaTensors:
         """Whether the buffers of the model and the replica still have the same shapes."""
         try:
             return list(map(_shape, self._model_buffers.read())) == list(map(_shape, self._own_buffers.read()))
-        except KeyError, AttributeError:  # One has been deleted, or set to None.
+        except AttributeError:  # One has been deleted, or set to None.
             return False
 
     def copy_from_the_model(self) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from operator import is_
+from itertools import compress, count
+from operator import is_, is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from lightning_snapshot.base.replica import blank, is_cached_property
 from lightning_snapshot.base.slots import Entries, ModelWatch, Slot, slots_of
 from lightning_snapshot.base.tensors import is_plain
 from lightning_snapshot.ema.replica_tensors import ReplicaTensors
+
+_DELETED = sentinel("_DELETED")
 
 
 class _Layer(NamedTuple):
@@ -82,8 +85,7 @@ class TrackingReplica:
                 del layer.copied[name]
 
     def _update(self) -> None:
-        if not self._plain_values.hold(self._plain_objects):
-            self._copy_plain_values()
+        self._copy_plain_values()
         self._tensors.update()
 
     @torch.inference_mode(False)  # Autograd refuses tensors that were made in inference mode.
@@ -106,7 +108,8 @@ class TrackingReplica:
                 for name, value in vars(layer.original).items()
                 if type(value) in IMMUTABLE and name not in private.MODULE_ATTRIBUTES
             ]
-            self._note_plain_values()
+            self._plain_values = Entries((vars(layer.original), name) for layer, name in self._plain_names)
+            self._plain_objects = self._plain_values.read()
         watched = [slot for slot in slots if not slot.is_buffer or slot.tensor is None]
         self._watch = ModelWatch(model, watched, [slot.tensor for slot in watched if is_plain(slot.tensor)])
         self._sources, self._overrides_train = sources, bool(overriding_train(model))
@@ -120,16 +123,12 @@ class TrackingReplica:
 
     def _copy_plain_values(self) -> None:
         """Follow numbers and flags, such as a temperature that a schedule sets. A cache that fills is left behind."""
-        self._plain_names = [(layer, name) for layer, name in self._plain_names if name in vars(layer.original)]
-        for (original, twin, copied), name in self._plain_names:
-            value = vars(original)[name]
+        now = self._plain_values.read(missing=_DELETED)
+        for index in compress(count(), map(is_not, now, self._plain_objects, strict=True)):
+            ((_, twin, copied), name), value = self._plain_names[index], now[index]
             if type(value) in IMMUTABLE and copied.get(name) != [value]:
                 vars(twin)[name], copied[name] = value, [value]
-        self._note_plain_values()
-
-    def _note_plain_values(self) -> None:
-        self._plain_values = Entries((vars(layer.original), name) for layer, name in self._plain_names)
-        self._plain_objects = self._plain_values.read()
+        self._plain_objects = now
 
 
 def _blank(module: nn.Module) -> _Layer:

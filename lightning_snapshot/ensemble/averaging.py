@@ -55,12 +55,21 @@ class Mean:
 
 
 class LogMean:
-    """The log of the mean probability, from log probabilities, without underflow. It keeps the first that it gets."""
+    """The log of the mean probability, without underflow. It takes log probabilities, or logits over `class_dim`.
+
+    >>> over(LogMean(class_dim=-1), torch.tensor([[[0.0, 0.0]], [[100.0, 0.0]]])).exp()
+    tensor([[0.7500, 0.2500]])
+    """
 
     _total: Tensor
     _unit = 0.0  # The first share. The sum is kept in units of it, so equal shares cost nothing.
 
+    def __init__(self, class_dim: int | None = None) -> None:
+        self._class_dim = class_dim
+
     def add(self, value: Tensor, share: float) -> None:
+        if self._class_dim is not None:
+            value = value.log_softmax(self._class_dim)
         if not self._unit:
             self._total, self._unit = value, share
         else:
@@ -69,20 +78,6 @@ class LogMean:
 
     def result(self) -> Tensor:
         return self._total + math.log(self._unit)
-
-
-class Softmax(LogMean):
-    """The log of the mean softmax.
-
-    >>> over(Softmax(-1), torch.tensor([[[0.0, 0.0]], [[100.0, 0.0]]])).exp()
-    tensor([[0.7500, 0.2500]])
-    """
-
-    def __init__(self, class_dim: int) -> None:
-        self._class_dim = class_dim
-
-    def add(self, value: Tensor, share: float) -> None:
-        super().add(value.log_softmax(self._class_dim), share)
 
 
 class Sigmoid:

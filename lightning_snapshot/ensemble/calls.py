@@ -79,14 +79,21 @@ class Calls(NotCopied):
         """The members' outputs from the module with this key, merged by `merge` or else by the user's rules."""
         group, is_eager = self.group, not is_tracing()
         first = self.audit(key, inputs) if is_eager else None
-        is_watched = is_eager or is_recording_python()
+        is_exporting = not is_eager and is_recording_python()
+        is_watched = is_eager or is_exporting
         if is_watched:
             group.before_call()
         # A graph has no Python left to save, and a transform of the user's would change the batched tensors' meaning.
         vectorized = self.vectorized if self.vectorized and is_eager and not private.is_inside_a_transform() else None
         try:
             run = vectorized.run(key, inputs, first) if vectorized else partial(group.run, key, inputs, first)
-            result = self._merged(key, run, inputs, first, merge)
+            if merge:
+                result = merge(run, inputs)
+            elif self._early_exit:
+                result = self._until_sure(key, inputs, first, self._early_exit)
+            else:
+                carry = None if is_exporting else _STATE if len(self.targets) == 1 else self._carry(key, inputs)
+                result = self._merger(self._observed(run, self.observer) if self.observer else run, inputs, carry)
         except BaseException:
             group.after_failure()
             raise
@@ -124,21 +131,11 @@ class Calls(NotCopied):
             if can_generate(layer) and not involved.isdisjoint(map(id, layer.modules())):
                 make_generate(caller, key, self._merger, self.averaged)
 
-    def _merged(
-        self, key: int, run: MemberOutputs, inputs: Inputs, first: FirstCall | None, merge: Merge | None
-    ) -> Any:
-        merger = self._merger
-        if merge:
-            return merge(run, inputs)
-        if self._early_exit:
-            return run_until_sure(
-                lambda index, subset: self.group.run(key, subset, first, index),
-                inputs,
-                merger.shares,
-                self._early_exit,
-                merger.temperature,
-            )
-        return merger(self._observed(run), inputs, None if is_recording_python() else self._carry(key, inputs))
+    def _until_sure(self, key: int, inputs: Inputs, first: FirstCall | None, margin: float) -> Any:
+        def run(index: int, subset: Inputs) -> Any:
+            return self.group.run(key, subset, first, index)
+
+        return run_until_sure(run, inputs, self._merger.shares, margin, self._merger.temperature)
 
     def _redirected(self, key: int, is_the_model: bool, _: object, /, *args: Any, **kwargs: Any) -> Any:
         if is_the_model and is_tracing():  # Its hooks may set anything, which a graph would not follow.
@@ -150,8 +147,7 @@ class Calls(NotCopied):
         return layer
 
     def _carry(self, key: int, inputs: Inputs) -> Carry:
-        if len(self.targets) == 1:
-            return _STATE
+        """With several targets, each member keeps its own features for the next one."""
         name = self._layout.names[key]
         refuse_changed_features(inputs, name, self.group.samples)
         self.passes_features |= any(
@@ -159,11 +155,9 @@ class Calls(NotCopied):
         )
         return Carry(prediction=True, target=name)
 
-    def _observed(self, run: MemberOutputs) -> MemberOutputs:
-        if not self.observer:
-            return run
+    def _observed(self, run: MemberOutputs, observer: Callable[[Any], None]) -> MemberOutputs:
         outputs = self._all_outputs(run)
-        self.observer(stack(outputs))
+        observer(stack(outputs))
         return outputs.__getitem__
 
     def _all_outputs(self, run: MemberOutputs) -> list[Any]:

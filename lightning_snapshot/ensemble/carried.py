@@ -117,6 +117,8 @@ def as_mean(tensor: Tensor) -> Tensor:
 
 def as_means(output: Any, *, keeping_state: bool) -> Any:
     """`output` with `as_mean` applied to each tensor, or with `keeping_state` to all but those after the prediction."""
+    if type(output) is Tensor:
+        return output
     tensors = tensors_in(output)
     prediction = find_prediction(output) if keeping_state else None
     for path, tensor in tensors.items():

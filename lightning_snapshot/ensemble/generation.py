@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from lightning_snapshot.base.names import is_a, listed
-from lightning_snapshot.base.structure import children, replaced
+from lightning_snapshot.base.structure import replaced
 from lightning_snapshot.base.tensors import is_tracing, wide
 from lightning_snapshot.ensemble.caller import Caller
 from lightning_snapshot.ensemble.inputs import Inputs
@@ -77,7 +77,7 @@ def _next_token(rules: Merger, run: Callable[[int], Any], inputs: Inputs) -> Any
     def run_in_float32(member: int) -> Any:
         """In half precision, many tokens would tie in the mean."""
         output = run(member)
-        keys.update(children(output) or ())
+        keys.update(output)
         logits = output["logits"]
         return output if logits.dtype is wide(logits.dtype) else replaced(output, ("logits",), logits.float())
 

@@ -1,7 +1,7 @@
 """The hooks that a Trainer calls on the ensemble, each passed on to the user's model."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +68,7 @@ class ModelHooks(_Base, NotCopied):
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer.strategy, "SnapshotEnsembleModule", sharding=False)
         if self._has_hooks:
-            self._run.call(partial(self._call, "setup", stage))  # The first use of `_run` begins the run.
+            self._run.call(partial(self.ensemble.model.setup, stage))  # type: ignore[arg-type]
             self.ensemble.restore_submodules()  # Some modules build their layers anew for every stage.
 
     def teardown(self, stage: str) -> None:
@@ -127,7 +127,7 @@ class ModelHooks(_Base, NotCopied):
 
     def _relay(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         hook = partial(self._call, name, *args, **kwargs)
-        with self.applied():
+        with nullcontext() if self._current_run and self._current_run.is_applied else self.applied():
             return self._predicted(hook) if name == "predict_step" else hook()
 
     def _predicted(self, predict: Callable[[], Any]) -> Any:

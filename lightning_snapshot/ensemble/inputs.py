@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_snapshot.base.copier import IMMUTABLE
 from lightning_snapshot.base.structure import map_leaves
 from lightning_snapshot.base.tensors import is_tracing
 from lightning_snapshot.ensemble import caches
 from lightning_snapshot.ensemble.carried import ChangedFeatures, as_mean
-from lightning_snapshot.ensemble.per_member import MEMBER, is_per_member, members_of, own_value
+from lightning_snapshot.ensemble.per_member import MEMBER, PerMemberObject, is_per_member, members_of, own_value
 
 _PLAIN = (type(None), int, float, complex, str, bytes, slice, enum.Enum, torch.dtype, torch.device, torch.Generator)
 _CODE = (nn.Module, type, FunctionType, MethodType, BuiltinFunctionType, partial)
@@ -66,8 +67,15 @@ def copy_for(
             leaf = as_mean(leaf) if isinstance(leaf, ChangedFeatures) else leaf
         return leaf.clone() if device is None else leaf.to(device, copy=True)
 
-    args = tuple([copied(arg) if type(arg) is Tensor else map_leaves(copied, arg) for arg in inputs.args])
-    return Inputs(args, {name: map_leaves(copied, value) for name, value in inputs.kwargs.items()})
+    def argument(value: Any) -> Any:
+        """The usual arguments skip the search for containers, since `generate` comes here for each token."""
+        kind = type(value)
+        if kind is PerMemberObject:
+            return members_of(value)[member]
+        return value if kind in IMMUTABLE else copied(value) if kind is Tensor else map_leaves(copied, value)
+
+    args = tuple([argument(value) for value in inputs.args])
+    return Inputs(args, {name: argument(value) for name, value in inputs.kwargs.items()})
 
 
 def refuse_lost_writes(module: nn.Module, member: int, given: Inputs, used: Inputs) -> None:
@@ -75,5 +83,5 @@ def refuse_lost_writes(module: nn.Module, member: int, given: Inputs, used: Inpu
     named: list[tuple[int | str, Any]] = [*enumerate(given.args), *given.kwargs.items()]
     arguments = zip(named, (*used.args, *used.kwargs.values()), strict=True)
     for (name, original), after in arguments:
-        if not (after is original or isinstance(original, Tensor) or is_per_member(original)):
+        if not (after is original or type(original) is PerMemberObject or isinstance(original, Tensor)):
             caches.refuse_lost_writes(module, name, own_value(original, member), after)

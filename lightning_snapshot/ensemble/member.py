@@ -205,7 +205,7 @@ class Member:
 
     def prepare(self) -> None:
         """Note the baseline, and copy each tensor that `forward` will write. A parameter's copy outlasts a reset."""
-        self._baseline = self.baseline
+        self._baseline = self._baseline or self.baseline
         for tensor in self._written:
             if isinstance(tensor, Alias):
                 tensor.own(for_a_layer=True)

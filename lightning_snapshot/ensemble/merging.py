@@ -158,7 +158,7 @@ class Merger:
         if (items := children(first)) is not None:
             self._refuse_detections(items, path, plan.rules)
             parts = {key: self._sum(item, (*path, key), rule, plan) for key, item in items.items()}
-            return sums.Container(first, parts, path)
+            return sums.Container(parts, len(self.shares), path)
         if isinstance(first, Distribution):
             return sums.Collected(mixture)
         if isinstance(first, float | int):
@@ -171,9 +171,8 @@ class Merger:
         if not is_fractional(first):
             return sums.Agreed(first, path)
         if method == "softmax":
-            return sums.Fractional(
-                first, averaging.Softmax(averaging.class_dimension(first.shape, self.class_dim)), path
-            )
+            class_dim = averaging.class_dimension(first.shape, self.class_dim)
+            return sums.Fractional(first, averaging.LogMean(class_dim), path)
         return sums.Fractional(first, _ELEMENTWISE[method](), path)
 
     def _number(self, path: Path, values: list[Any], shares: list[float]) -> Any:

@@ -21,7 +21,7 @@ def where(path: Path) -> str:
 
 def is_named(path: Path, *words: str) -> bool:
     """Whether a key on `path` has one of these words."""
-    return any(word in str(key).lower().split("_") for key in path for word in words)
+    return bool(path) and not set(words).isdisjoint("_".join(map(str, path)).lower().split("_"))
 
 
 def paths_in(node: Any, path: Path = ()) -> list[Path]:
@@ -34,7 +34,9 @@ def find_prediction(output: Any) -> Path | None:
     """Where an output has its prediction: under ``logits``, or else in its first floating-point tensor but a loss."""
     tensors = tensors_in(output)
     paths = [path for path, tensor in tensors.items() if is_fractional(tensor) and not is_named(path, "loss")]
-    return min(paths, key=lambda path: (not is_named(path, "logits"), tensors[path].ndim == 0)) if paths else None
+    if len(paths) > 1:
+        return min(paths, key=lambda path: (not is_named(path, "logits"), tensors[path].ndim == 0))
+    return paths[0] if paths else None
 
 
 def prediction_path(output: Any) -> Path:

@@ -27,7 +27,7 @@ class TrainerRun(NotCopied):
 
     def __init__(self, ensemble: Any, model: Any, on_end: Callable[[], object]) -> None:
         self._ensemble, self._model, self._logged = ensemble, model, dict[str, bool]()
-        self._undo, self._block, self._is_applied = ExitStack(), ExitStack(), False
+        self._undo, self._block, self.is_applied = ExitStack(), ExitStack(), False
         trainer = ensemble.trainer
         self._undo.callback(on_end)
         self._undo.callback(setattr, model, private.METRIC_NAMES, None)
@@ -46,10 +46,11 @@ class TrainerRun(NotCopied):
 
     def apply(self, block: Callable[[], AbstractContextManager[None]]) -> None:
         """Enter `block` for the rest of the evaluation, unless that has been done."""
-        if not self._is_applied:
+        if not self.is_applied:
             self._modes = {module: module.training for module in self._model.modules()}
             self._block.enter_context(block())
-            self._is_applied = True
+            self.is_applied = True
+            self._block.callback(setattr, self, "is_applied", False)
 
     def switch_to_evaluation(self, hook: Callable[[], object]) -> None:
         """Run the model's own hook for switching to evaluation, starting from its earlier modes."""
@@ -63,9 +64,8 @@ class TrainerRun(NotCopied):
     def call[T](self, hook: Callable[[], T]) -> T:
         """Call a hook of the model's, or of one of its callbacks, so that it can log."""
         attributes = vars(self._model)
-        before, attributes[private.CURRENT_HOOK] = (
-            vars(each)[private.CURRENT_HOOK] for each in (self._model, self._ensemble)
-        )
+        before = attributes[private.CURRENT_HOOK]
+        attributes[private.CURRENT_HOOK] = vars(self._ensemble)[private.CURRENT_HOOK]
         try:
             return hook()
         finally:

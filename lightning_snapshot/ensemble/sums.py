@@ -58,26 +58,25 @@ class Collected:
 
 
 class Container:
-    """A container like `first`, with a sum for each item."""
+    """A container with a sum for each item. It gets `count` values, and the result has the class of the last."""
 
-    def __init__(self, first: Any, sums: dict[Any, Sum], path: Path) -> None:
-        self._like, self._sums, self._path = map_tensors(lambda _: _NO_TENSOR, first), sums, path
+    def __init__(self, sums: dict[Any, Sum], count: int, path: Path) -> None:
+        self._sums, self._remaining, self._path = sums, count, path
 
     def add(self, value: Any, share: float) -> None:
         for key, item in items_like(value, self._sums, self._path).items():
             self._sums[key].add(item, share)
+        self._remaining -= 1
+        if not self._remaining:
+            self._last = value
 
     def result(self) -> Any:
-        return rebuild(self._like, {key: each.result() for key, each in self._sums.items()})
+        return rebuild(self._last, {key: each.result() for key, each in self._sums.items()})
 
 
-_NO_TENSOR = torch.empty(0)
-
-
-def _check_shape(value: Any, shape: torch.Size, path: Path) -> None:
-    if not isinstance(value, Tensor) or value.shape != shape:
-        found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
-        raise ValueError(f"The members' {where(path)} cannot be paired: {tuple(shape)} and {found}. {NAME_A_TARGET}")
+def _mismatch(value: Any, shape: torch.Size, path: Path) -> ValueError:
+    found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+    return ValueError(f"The members' {where(path)} cannot be paired: {tuple(shape)} and {found}. {NAME_A_TARGET}")
 
 
 class Fractional:
@@ -88,7 +87,8 @@ class Fractional:
         self._wide = wide(first.dtype)
 
     def add(self, value: Any, share: float) -> None:
-        _check_shape(value, self._shape, self._path)
+        if not isinstance(value, Tensor) or value.shape != self._shape:
+            raise _mismatch(value, self._shape, self._path)
         if share:
             self._running.add(value if value.dtype is self._wide else value.to(self._wide), share)
 
@@ -118,7 +118,8 @@ class Agreed:
         self._first, self._path = first.clone(), path
 
     def add(self, value: Any, share: float) -> None:
-        _check_shape(value, self._first.shape, self._path)
+        if not isinstance(value, Tensor) or value.shape != self._first.shape:
+            raise _mismatch(value, self._first.shape, self._path)
         if torch.compiler.is_compiling():
             assert_async((value == self._first).all(), "The members disagree on an integer output.")
         elif not torch.equal(value, self._first):

@@ -10,9 +10,14 @@ AVERAGE_KEY = "EMACallback"
 TRUST = "If you trust the file, pass `weights_only=False`, or `--no-weights-only` to the command"
 
 
+def is_in_parts(state: object) -> bool:
+    """Whether this is a callback's state whose tensors are still in the parts of a sharded checkpoint."""
+    return isinstance(state, Mapping) and state.get("format") == IN_PARTS and "parts" in state
+
+
 def check_format(record: Mapping[str, Any], what: object) -> None:
     """Refuse a record that this release cannot read."""
-    if record.get("format") == IN_PARTS and "parts" in record:
+    if is_in_parts(record):
         raise ValueError(
             f"{what} has its tensors in {record['parts']}, inside the folder of a sharded checkpoint. Resume from that "
             "folder under FSDP, or give it to `load_weights`."

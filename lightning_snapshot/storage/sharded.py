@@ -16,7 +16,7 @@ from torch import Tensor
 lazy import torch.distributed.checkpoint as dcp
 
 from lightning_snapshot.base.structure import Path, children, rebuild
-from lightning_snapshot.storage.formats import FORMAT, IN_PARTS, TRUST
+from lightning_snapshot.storage.formats import FORMAT, TRUST, is_in_parts
 
 META = "meta.pt"
 _INDEX = ".metadata"
@@ -69,7 +69,7 @@ def with_tensors(
             With ``None``, the whole tensor is read.
         weights_only: Whether to refuse an index that could run code as it loads.
     """
-    if not isinstance(state, Mapping) or state.get("format") != IN_PARTS or "parts" not in state:
+    if not is_in_parts(state):
         return state
     reader = _reader(f"{folder}/{os.path.basename(state['parts'])}", weights_only=weights_only)
     entries, rooms, results = reader.read_metadata().state_dict_metadata, dict[str, Tensor](), dict[str, Any]()

@@ -94,7 +94,7 @@ def split_plain(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     kept, others = {}, []
     for name, value in values.items():
         try:
-            kept[name] = plain(value)
+            kept[name] = value if type(value) is Tensor else plain(value)
         except TypeError:
             others.append(name)
     return kept, others

@@ -18,7 +18,7 @@ from lightning_snapshot.base import private
 from lightning_snapshot.base.names import cleaned, is_a
 from lightning_snapshot.base.structure import leaves, map_leaves
 from lightning_snapshot.storage import sharded
-from lightning_snapshot.storage.formats import HEADER, IN_PARTS
+from lightning_snapshot.storage.formats import HEADER, IN_PARTS, is_in_parts
 from lightning_snapshot.training.intercept import intercept
 from lightning_snapshot.training.parts import Share
 from lightning_snapshot.training.strategies import SHARDING, RankLayout
@@ -77,7 +77,7 @@ def _write(
 def read_own_parts(trainer: Trainer, checkpoint: dict[str, Any], path: Any) -> None:
     """Put this rank's `Share` in place of each stub in a checkpoint that the Trainer has read from `path`."""
     states, model = checkpoint.get("callbacks") or {}, trainer.lightning_module
-    if not is_a(trainer.strategy, *SHARDING):
+    if not (is_a(trainer.strategy, *SHARDING) and any(map(is_in_parts, states.values()))):
         return
     folder, layout = str(trainer.strategy.broadcast(path)), RankLayout(model, trainer.strategy)
     layout.reshard()
