@@ -1,16 +1,14 @@
-"""Splitting batches into inputs and labels, and loading weights into the user's model for a while."""
+"""Splitting batches into inputs and labels."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
 from typing import Any
 
 from lightning.fabric.utilities import move_data_to_device
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from lightning_snapshot.analysis.feed import Feed
-from lightning_snapshot.base.names import LABEL_KEYS, renamed_like
+from lightning_snapshot.base.names import LABEL_KEYS
 from lightning_snapshot.ensemble.inputs import Inputs
 
 type Unpack = Callable[[Any], tuple[Any, Any]]
@@ -54,18 +52,3 @@ def length_of(dataloader: Iterable[Any]) -> int | None:
         return len(dataloader) if isinstance(dataloader, Sized) else None
     except TypeError:  # A DataLoader over a stream.
         return None
-
-
-def load_into(model: nn.Module, state: Mapping[str, Any], *, strict: bool = True) -> None:
-    """`load_state_dict`, whatever wrappers either side has."""
-    model.load_state_dict(renamed_like(state, model.state_dict()), strict=strict)
-
-
-@contextmanager
-def restoring_weights(model: nn.Module) -> Iterator[None]:
-    """A block after which the model has its present weights again."""
-    before = copy.deepcopy(model.state_dict())
-    try:
-        yield
-    finally:
-        model.load_state_dict(before)

@@ -49,11 +49,13 @@ class Candidates:
         """Add the soup, with the statistics that `recalibrate` gives a model that holds it."""
         snapshots = self.sources[: self.n_snapshots]
         # What the newest snapshot leaves to the model, such as a frozen base, the soup leaves too.
-        self.add("soup", load(snapshots[-1], len(snapshots) - 1)._replace(label="the soup", state=soup(snapshots)))
+        mixed = load(snapshots[-1], len(snapshots) - 1)._replace(label="the soup", state=soup(snapshots))
+        self.add("soup", mixed)
         if recalibrate:
             recalibrate(member := self.as_a_model("soup"))
-            state = renamed_like(self.state_dict("soup"), buffers := dict(member.named_buffers(remove_duplicate=False)))
-            self.sources[-1] = state | {key: buffer.detach().cpu() for key, buffer in buffers.items() if key in state}
+            state, buffers = member.state_dict(), dict(member.named_buffers(remove_duplicate=False))
+            fresh = {key: value.detach().cpu() for key, value in state.items() if key in buffers}
+            self.sources[-1] = mixed._replace(state=renamed_like(mixed.state, state) | fresh)
 
     def build(self, name: str, model: nn.Module | None = None) -> SnapshotEnsembleModule:
         """The ensemble of a row."""

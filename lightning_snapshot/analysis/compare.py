@@ -16,7 +16,7 @@ from lightning_snapshot.analysis.batches import Unpack
 from lightning_snapshot.analysis.candidates import Candidates
 from lightning_snapshot.analysis.collect import MAX_BYTES, DataPass
 from lightning_snapshot.analysis.comparison import Comparison
-from lightning_snapshot.analysis.monitored import MonitoredComparison, keeping_its_weights, monitored_rows, validated
+from lightning_snapshot.analysis.monitored import MonitoredComparison, monitored_rows, validated
 from lightning_snapshot.analysis.soup import recalibrate, recalibrating
 from lightning_snapshot.analysis.task_comparison import FIGURES, TaskComparison
 from lightning_snapshot.analysis.trainers import own_trainer
@@ -146,7 +146,7 @@ def _recalibrate_by_validating(validator: Any, datamodule: Any, data: Any, membe
         datamodule.val_dataloader, data = lambda loader=data: loader, None
     with recalibrating(member) as norms:
         if norms:
-            validated(validator, keeping_its_weights(member), data, datamodule)
+            validated(validator, member, data, datamodule)
 
 
 def _average_in(ema: EMACallback | Mapping[str, Any] | PathLike | None, weights_only: bool) -> Mapping[str, Any] | None:

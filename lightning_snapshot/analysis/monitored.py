@@ -1,7 +1,8 @@
 """A comparison in which each row is what the module's own validation logs."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +15,9 @@ from lightning_snapshot.analysis.comparison import Comparison, Difference
 from lightning_snapshot.base.arguments import invalid
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.randomness import forked_randomness
+from lightning_snapshot.base.undo import until_undone
 from lightning_snapshot.ensemble.entries import modules_but_metrics
+from lightning_snapshot.ensemble.hooks import ModelHooks
 from lightning_snapshot.ensemble.member import template_of
 from lightning_snapshot.ensemble.submodules import SubmoduleRecord
 from lightning_snapshot.training.callback import for_given_weights
@@ -23,22 +26,29 @@ from lightning_snapshot.training.intercept import intercept
 
 def validated(trainer: Any, module: nn.Module, dataloaders: Any, datamodule: Any) -> dict[str, float]:
     """What a validation logs. Each sees the same random numbers, so that a noisy loss can still be compared."""
-    with forked_randomness(trainer.strategy.root_device):
+    is_an_ensemble = isinstance(module, ModelHooks)  # It keeps its members' weights by itself.
+    with (
+        forked_randomness(trainer.strategy.root_device),
+        nullcontext() if is_an_ensemble else _keeping_its_weights(module),
+    ):
         results = trainer.validate(module, dataloaders, verbose=False, datamodule=datamodule)
     return {name: value for result in results for name, value in result.items()}
 
 
-def keeping_its_weights(model: nn.Module) -> nn.Module:
-    """`model`, a copy that is for one run, in which neither its `setup` nor its callbacks can put in other weights."""
+@contextmanager
+def _keeping_its_weights(model: nn.Module) -> Iterator[None]:
+    """A block in which neither the model's `setup` nor the callbacks that it configures can put in other weights."""
     submodules = SubmoduleRecord(model, modules_but_metrics(model))
 
     def setup(original: Callable[..., Any], stage: str) -> None:
         original(stage)
         submodules.restore()
 
-    intercept(model, "setup", setup)
-    intercept(model, "configure_callbacks", lambda original: for_given_weights(original()))
-    return model
+    with (
+        until_undone(intercept(model, "setup", setup)),
+        until_undone(intercept(model, "configure_callbacks", lambda original: for_given_weights(original()))),
+    ):
+        yield
 
 
 def monitored_rows(
@@ -50,7 +60,7 @@ def monitored_rows(
     order = sorted(candidates.members, key=lambda name: len(candidates.members[name]) == 1)
     for name in tqdm(order, desc="Comparing", disable=not progress, leave=False):
         if len(candidates.members[name]) == 1:
-            rows[name] = validate(keeping_its_weights(candidates.as_a_model(name)))
+            rows[name] = validate(candidates.as_a_model(name))
         else:
             try:
                 rows[name] = validate(

@@ -1,17 +1,22 @@
 """Validating a range of post-hoc EMA widths."""
 
+import copy
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import lightning.pytorch as pl
-import pytorch_lightning
+import torch
+from torch import nn
 lazy from matplotlib.figure import Figure
 
 from lightning_snapshot.analysis import plots
-from lightning_snapshot.analysis.batches import load_into, restoring_weights
 from lightning_snapshot.analysis.monitored import validated
 from lightning_snapshot.analysis.table import Table
+from lightning_snapshot.analysis.trainers import own_trainer
 from lightning_snapshot.base.arguments import choice, invalid
+from lightning_snapshot.base.modes import unmerged
+from lightning_snapshot.base.names import renamed_like
 from lightning_snapshot.posthoc.reconstruct import profile_error, reconstruct_ema
 from lightning_snapshot.storage.files import PathLike
 
@@ -102,13 +107,23 @@ def sweep_ema(
     }
     if not errors:
         raise invalid("sigma_rels", sigma_rels, "at least one width")
-    namespace: Any = pytorch_lightning if isinstance(model, pytorch_lightning.LightningModule) else pl
-    trainer = trainer or namespace.Trainer(devices=1, logger=False, enable_checkpointing=False)
     rows = {}
-    with restoring_weights(model):
+    with ExitStack() as stack:
+        if trainer is None:
+            accelerator = torch.accelerator.current_accelerator(check_available=True)
+            device = torch.device(accelerator.type, 0) if accelerator else torch.device("cpu")
+            trainer = stack.enter_context(own_trainer(model, device, None, datamodule, progress=True))
+        with unmerged(model):
+            stack.callback(_load, model, copy.deepcopy(model.state_dict()))
         for width in errors:
-            load_into(model, reconstruct_ema(dirpath, sigma_rel=width, step=step, weights_only=weights_only))
+            _load(model, reconstruct_ema(dirpath, sigma_rel=width, step=step, weights_only=weights_only))
             rows[width] = validated(trainer, model, dataloaders, datamodule)
             if not rows[width]:
                 raise ValueError("The model's validation logged nothing to compare. Call `self.log` in its step.")
     return Sweep(rows, errors)
+
+
+def _load(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """`load_state_dict`, whatever wrappers either side has, and whatever the last validation left merged."""
+    with unmerged(model):
+        model.load_state_dict(renamed_like(state, model.state_dict()))

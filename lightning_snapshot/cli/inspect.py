@@ -8,6 +8,7 @@ from lightning_snapshot.base.structure import tensors_in
 from lightning_snapshot.base.tensors import identity
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.ensemble_file import saved_in
+from lightning_snapshot.storage.folder import files_in, name_of
 from lightning_snapshot.storage.formats import average_states
 from lightning_snapshot.storage.importers import WeightSets, is_a_model_folder, weight_sets, weight_sets_at
 from lightning_snapshot.storage.snapshot import header_of
@@ -28,22 +29,20 @@ def inspect(path: str, *, weights_only: bool = True) -> None:
     names = sorted(name for name in files.names_in(location) if name.endswith(_SUFFIXES))
     if not names:
         raise FileNotFoundError(f"{location} holds no checkpoints or snapshots. Give the folder that they are in.")
-    faulty, newest, lineage = [], dict[str, Any](), set[str]()
+    faulty = []
     for name in names:
         try:
-            contents = files.read(f"{location}/{name}", weights_only=weights_only)
-            _show(name, _describe(contents, name))
+            _show(name, _describe(files.read(f"{location}/{name}", weights_only=weights_only), name))
         except (OSError, ValueError) as error:
             faulty.append(name)
             _show(name, iter([f"error: {error}"]))
-        else:
-            header = header_of(contents, name)
-            if header.get("serial", 0) > newest.get("serial", 0):
-                newest, lineage = header, {name, *header["follows"]}
-    if lineage:
-        title = "The folder reads as" + " an unfinished run" * (newest.get("finished") is False)
-        _show(title, (name + " (missing)" * (name not in names) for name in sorted(lineage)))
-    if faulty := faulty + sorted(lineage - set(names)):
+    if runs := [file for file in files_in(location) if name_of(file.snapshot.path) not in faulty]:
+        header = runs[-1].header(weights_only=weights_only)
+        lineage = [name_of(snapshot.path) for snapshot in runs[-1].lineage(header)]
+        title = "The folder reads as" + " an unfinished run" * (header.get("finished") is False)
+        _show(title, (name + " (missing)" * (name not in names) for name in lineage))
+        faulty += [name for name in lineage if name not in names]
+    if faulty:
         raise ValueError(f"These files are unreadable or missing: {listed(faulty)}. Restore them from a copy.")
     print(f"All {len(names)} files are whole.")
 

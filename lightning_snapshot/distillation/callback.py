@@ -87,6 +87,10 @@ class DistillationCallback(LeadingCallback):
         if (step := self._step) and (divergence := step.divergence) is not None:
             log_when_due(trainer, "distillation_divergence", divergence.item)
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._step:
+            self._step.finish_checks()
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._end()

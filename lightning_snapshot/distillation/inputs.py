@@ -1,11 +1,12 @@
 """Turning the arguments of the student's call into the ensemble's."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from lightning_snapshot.base.later import LaterFlag
 from lightning_snapshot.base.structure import map_tensors, tensors_in
 from lightning_snapshot.base.tensors import identity, is_fractional
 from lightning_snapshot.distillation.graph import Edge, depends_on_a_parameter, edge_of
@@ -34,6 +35,7 @@ class TeacherInputs:
         self._states: dict[Hashable, _State] = {}
         self._earlier: dict[Hashable, _State] = {}
         self._predictions: set[Edge] = set()
+        self._unchecked: list[tuple[str, LaterFlag]] = []
         self.passed_on: set[Edge | None] = set()
 
     def end_step(self) -> None:
@@ -46,16 +48,14 @@ class TeacherInputs:
         theirs, prediction = tensors_in(teacher), find_prediction(student)
         for path, tensor in tensors_in(student).items():
             edge = edge_of(tensor) if tensor.requires_grad else None
-            if isinstance(theirs.get(path), PerMember):
-                self._states[identity(tensor)] = _State(tensor.detach(), theirs[path], edge)
+            is_per_member = isinstance(theirs.get(path), PerMember)
+            if is_per_member or (path in theirs and path != prediction and tensor.ndim):
+                state = theirs[path] if is_per_member else as_mean(theirs[path])
+                self._states[identity(tensor)] = _State(tensor.detach(), state, edge)
             elif path == prediction and edge:
                 self._predictions.add(edge)
-            elif path in theirs and path != prediction and tensor.ndim:
-                self._states[identity(tensor)] = _State(tensor.detach(), as_mean(theirs[path]), edge)
 
-    def of(
-        self, inputs: Inputs, batch: Any, target: str, dtypes: tuple[torch.dtype, torch.dtype], *, checks_values: bool
-    ) -> Inputs:
+    def of(self, inputs: Inputs, batch: Any, target: str, dtypes: tuple[torch.dtype, torch.dtype]) -> Inputs:
         """The ensemble's arguments. `dtypes` are the student's and the ensemble's."""
         others: list[Tensor] = []
 
@@ -68,20 +68,36 @@ class TeacherInputs:
             return tensor.detach().to(dtypes[1]) if tensor.dtype == dtypes[0] else tensor.detach()
 
         result: Inputs = map_tensors(converted, inputs)
-        is_changed_state = checks_values and self._hold_changed_state(inputs, others, batch)
-        if is_changed_state or depends_on_a_parameter(others, self._predictions):
-            raise RuntimeError(
-                f"An argument of {repr(target) if target else 'the module'} was computed by the student's own layers, "
-                "so it would mean nothing to the ensemble. Set the ensemble's `target` to a module that takes the "
-                "batch itself, and pass recurrent state back unchanged but for `detach()`."
-            )
+        if depends_on_a_parameter(others, self._predictions):
+            _refuse(target)
+        for suspect in self._shaped_like_state(inputs, others, batch):
+            # Only its values tell a fresh zero from state that was changed after `detach()`.
+            if not suspect.is_cpu:
+                self._unchecked.append((target, LaterFlag(suspect.any())))
+            elif suspect.any():
+                _refuse(target)
         return result
 
-    def _hold_changed_state(self, inputs: Inputs, others: list[Tensor], batch: Any) -> bool:
-        """Whether an argument after the first is shaped like state, and is neither the batch's nor a fresh zero."""
+    def finish_checks(self) -> None:
+        """Raise for the last step's arguments on an accelerator, whose check would have made that step wait."""
+        unchecked, self._unchecked = self._unchecked, []
+        for target, is_changed_state in unchecked:
+            if is_changed_state:
+                _refuse(target)
+
+    def _shaped_like_state(self, inputs: Inputs, others: list[Tensor], batch: Any) -> list[Tensor]:
+        """The arguments after the first that have the shape of some state, and are not part of the batch."""
         shapes = {state.student.shape for state in (*self._states.values(), *self._earlier.values())}
         if not (suspects := [each for each in others if each.shape in shapes and is_fractional(each)]):
-            return False
+            return []
         data = [next(iter(tensors_in(inputs).values())), *tensors_in(batch).values()]
         memory = {tensor.untyped_storage().data_ptr() for tensor in data if tensor.layout == torch.strided}
-        return any(each.untyped_storage().data_ptr() not in memory and bool(each.any()) for each in suspects)
+        return [each for each in suspects if each.untyped_storage().data_ptr() not in memory]
+
+
+def _refuse(target: str) -> NoReturn:
+    raise RuntimeError(
+        f"An argument of {repr(target) if target else 'the module'} was computed by the student's own layers, so it "
+        "would mean nothing to the ensemble. Set the ensemble's `target` to a module that takes the batch itself, "
+        "and pass recurrent state back unchanged but for `detach()`."
+    )

@@ -20,7 +20,7 @@ from lightning_snapshot.ensemble.core import Ensemble
 from lightning_snapshot.ensemble.inputs import Inputs
 from lightning_snapshot.training.intercept import intercept
 
-_CHECKED_STEPS = 3  # A check of values waits for the device, so only the first steps make any.
+_CHECKED_STEPS = 3  # Looking for a negative variance waits for the device. In a later step, one gives a NaN loss.
 
 
 class Settings(NamedTuple):
@@ -65,6 +65,7 @@ class DistillingStep(NotCopied):
         self.divergence: Tensor | None = None
 
     def __call__(self, training_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.finish_checks()
         self._batch = args[0] if args else None
         try:
             with ExitStack() as patches:
@@ -80,6 +81,10 @@ class DistillingStep(NotCopied):
         finally:
             self._calls, self._batch, self._steps = [], None, self._steps + 1
             self._inputs.end_step()
+
+    def finish_checks(self) -> None:
+        """Raise if the last step gave the ensemble state that the student had changed."""
+        self._inputs.finish_checks()
 
     def _call(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_a_call or not torch.is_grad_enabled():
@@ -97,9 +102,8 @@ class DistillingStep(NotCopied):
     def _ask_ensemble(self, name: str, inputs: Inputs) -> Any:
         dtype, default = self._ensemble.kind[1], torch.get_default_dtype()
         own_dtype: Any = self._student.dtype
-        checks_values = self._steps < _CHECKED_STEPS
-        inputs = self._inputs.of(inputs, self._batch, name, (own_dtype, dtype), checks_values=checks_values)
-        merger = self._ensemble.merger.for_teaching(checks_values=checks_values)
+        inputs = self._inputs.of(inputs, self._batch, name, (own_dtype, dtype))
+        merger = self._ensemble.merger.for_teaching(checks_values=self._steps < _CHECKED_STEPS)
         torch.set_default_dtype(dtype if default == own_dtype != dtype else default)  # A "true" precision sets it.
         try:
             with torch.no_grad():

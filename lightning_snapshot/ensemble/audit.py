@@ -13,7 +13,7 @@ from lightning_snapshot.base import private
 from lightning_snapshot.base.copy_on_write import Alias
 from lightning_snapshot.base.structure import reachable_tensors
 from lightning_snapshot.base.tensors import is_plain
-from lightning_snapshot.ensemble.watch import Address
+from lightning_snapshot.ensemble.address import Address
 
 MODEL = -1  # In place of a member's position, the user's own model.
 

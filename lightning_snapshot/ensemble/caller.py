@@ -11,11 +11,11 @@ from torchmetrics import Metric
 from lightning_snapshot.base import private
 from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.base.tensors import same
+from lightning_snapshot.ensemble.address import ABSENT, Address, put
 from lightning_snapshot.ensemble.entries import StateEntry
 from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member, another_alias
 from lightning_snapshot.ensemble.per_member import Guard, PerMemberObject, RedirectedParameter, combined, used_outside
-from lightning_snapshot.ensemble.watch import ABSENT, Address, put
 from lightning_snapshot.training.intercept import intercept
 
 

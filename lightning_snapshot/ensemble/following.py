@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.replica import alias_of, is_cached_property
 from lightning_snapshot.base.structure import reachable_tensors
+from lightning_snapshot.ensemble.address import Address
 from lightning_snapshot.ensemble.entries import StateEntry
 from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member, kept_copy
-from lightning_snapshot.ensemble.watch import Address
+from lightning_snapshot.ensemble.watch import PlainState
 
 
 class Settings:
@@ -27,6 +28,10 @@ class Settings:
     def have_changed(self) -> bool:
         """Whether the model has changed in any way since the last `pass_on`."""
         return self._watch.has_changed()
+
+    def plain_state(self) -> PlainState:
+        """The model's settings at the last `pass_on`."""
+        return self._watch.plain_state()
 
     def pass_on(self, members: Iterable[Member], written: Collection[tuple[int, str]]) -> bool:
         """Give `members` the new settings, and return whether there were any. `written` are known to be none."""

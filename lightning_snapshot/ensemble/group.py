@@ -14,6 +14,7 @@ from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.replica import Layers, alias_of
 from lightning_snapshot.base.structure import map_tensors, tensors_in
 from lightning_snapshot.base.tensors import is_tracing
+from lightning_snapshot.ensemble.address import Address
 from lightning_snapshot.ensemble.audit import MODEL, Audit, SharedWrite, noticing_randomness
 from lightning_snapshot.ensemble.caller import Caller
 from lightning_snapshot.ensemble.carried import Origin
@@ -21,7 +22,7 @@ from lightning_snapshot.ensemble.inputs import Inputs, copy_for, refuse_lost_wri
 from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member
 from lightning_snapshot.ensemble.per_member import is_per_member
-from lightning_snapshot.ensemble.watch import Address, Watch
+from lightning_snapshot.ensemble.watch import Watch
 
 
 class MemberGroup(NotCopied):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, update_wrapper
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
@@ -68,7 +69,7 @@ class ModelHooks(_Base, NotCopied):
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer.strategy, "SnapshotEnsembleModule", sharding=False)
         if self._has_hooks:
-            self._run.call(partial(self.ensemble.model.setup, stage))  # type: ignore[arg-type]
+            self._run.call(partial(methodcaller("setup", stage), self.ensemble.model))
             self.ensemble.restore_submodules()  # Some modules build their layers anew for every stage.
 
     def teardown(self, stage: str) -> None:

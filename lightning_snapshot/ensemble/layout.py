@@ -10,9 +10,10 @@ from lightning_snapshot.base import private
 from lightning_snapshot.base.modes import overriding_train
 from lightning_snapshot.base.names import STATISTICS, clean
 from lightning_snapshot.base.replica import Layers, layers_of
-from lightning_snapshot.ensemble.assignments import assigned_from
+from lightning_snapshot.ensemble.address import Address
+from lightning_snapshot.ensemble.bytecode import assigned_from, used_only_outside
 from lightning_snapshot.ensemble.entries import StateEntry, modules_but_metrics
-from lightning_snapshot.ensemble.watch import Address, Watch
+from lightning_snapshot.ensemble.watch import Watch
 
 _STATISTICS = ("num_batches_tracked", *STATISTICS)
 
@@ -53,6 +54,7 @@ class ModuleLayout:
         classes = frozenset(map(type, modules))
         self.assigned_by_train = assigned_from(classes, ("train", "eval"))
         self.assigned_by_forward = assigned_from(classes, ("forward",))
+        self._unread = used_only_outside(classes, "forward")
         self.with_a_kind = [
             (id(module), name) for module in modules for name in (private.DEVICE, private.DTYPE) if name in vars(module)
         ]
@@ -63,7 +65,7 @@ class ModuleLayout:
         for module, key in (slot for entry in entries for slot in entry.slots):
             slots.setdefault(id(module), set()).add(key)
         watched = {key: layers[key] for key in self.names}
-        return Watch(watched, layers.values(), (*skipped, private.DEVICE, private.DTYPE), slots)
+        return Watch(watched, layers.values(), (*skipped, private.DEVICE, private.DTYPE), slots, self._unread)
 
     def set_kind(self, layers: Layers, device: torch.device, dtype: torch.dtype) -> None:
         """Set what the LightningModules among `layers` give as `self.device` and `self.dtype`."""

@@ -25,11 +25,12 @@ from lightning_snapshot.base.replica import (
 )
 from lightning_snapshot.base.slots import slots_of
 from lightning_snapshot.base.tensors import is_plain, same
+from lightning_snapshot.ensemble.address import ABSENT, Address
 from lightning_snapshot.ensemble.entries import StateEntry
 from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.per_member import RedirectedParameter, is_per_member, members_of
 from lightning_snapshot.ensemble.stores import Conversion
-from lightning_snapshot.ensemble.watch import ABSENT, Address, Watch
+from lightning_snapshot.ensemble.watch import Watch
 
 
 def template_of(model: nn.Module) -> Layers:

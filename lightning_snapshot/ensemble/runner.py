@@ -41,7 +41,7 @@ class Runner(NotCopied):
             calls.group,
             submodules,
         )
-        self._model, self._guarding, self._settings = (
+        self._model, self._guarding, self.settings = (
             layout.layers[layout.root],
             guarding,
             Settings(layout, calls.group.members[0].sources),
@@ -87,9 +87,9 @@ class Runner(NotCopied):
         group = self._group
         if not group.is_private or group.fatal_error:
             group.keep_changes()
-        if self._follows_the_model and self._settings.have_changed() and ensemble_applied_to(self._model) is None:
+        if self._follows_the_model and self.settings.have_changed() and ensemble_applied_to(self._model) is None:
             self._submodules.check()
-            if self._settings.pass_on(group.members, group.written):
+            if self.settings.pass_on(group.members, group.written):
                 self._spare = self.for_graphs = None
 
     @contextmanager

@@ -43,7 +43,7 @@ class Tracing:
         args, kwargs = inputs
         if self._needs_a_trial() and _is_plain((args, kwargs)):
             self._try(map_tensors(lambda _: ..., (args, kwargs)), *tensors_in((args, kwargs)).values())
-        if self._is_exact():
+        if self._is_exact() and self._settings.holds():
             calls, caller = self._runner.for_graphs  # type: ignore[misc]
             return self._output(inputs, calls, caller)
         return torch.compiler.disable(self._directly)(inputs)
@@ -100,6 +100,7 @@ class Tracing:
         ):
             return False
         runner.catch_up()
+        self._settings = runner.settings.plain_state()
         runner.for_graphs = runner.for_graphs or self._plain([member.sources for member in group.members], [])
         return not (self._with_a_caller and runner.may_write)
 

@@ -10,10 +10,10 @@ from lightning_snapshot.base.copier import IMMUTABLE
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.structure import tensors_in
 from lightning_snapshot.base.tensors import is_fractional, same
+from lightning_snapshot.ensemble.address import ABSENT
 from lightning_snapshot.ensemble.entries import StateEntry
 from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member
-from lightning_snapshot.ensemble.watch import ABSENT
 
 
 def refuse(cause: str) -> NoReturn:
@@ -53,8 +53,11 @@ def agree(expected: Any, found: Any) -> bool:
 
 
 def _is_near(expected: Tensor, found: Tensor) -> bool:
-    if expected.shape != found.shape or not is_fractional(expected) or not expected.numel():
+    if expected.shape != found.shape or not expected.numel():
         return expected.shape == found.shape
-    is_rounded = expected.itemsize < 4 or torch.is_autocast_enabled(expected.device.type)
-    allowance = expected.abs().nan_to_num(0, 0).max() * (0.2 if is_rounded else 0.01)
-    return not ((expected - found).abs() > allowance).any()
+    is_rounded = (is_fractional(expected) and expected.itemsize < 4) or torch.is_autocast_enabled(expected.device.type)
+    tolerance = 0.2 if is_rounded else 0.01
+    if not is_fractional(expected):  # Rounding can tip a near tie, so a few decisions may differ.
+        return int((expected != found).sum()) <= tolerance * expected.numel()
+    allowance = tolerance * float(expected.detach().abs().nan_to_num(0, 0).max())
+    return bool(torch.isclose(found.to(expected.dtype), expected, rtol=0, atol=allowance, equal_nan=True).all())

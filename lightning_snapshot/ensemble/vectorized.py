@@ -16,6 +16,7 @@ from lightning_snapshot.base.replica import alias_of
 from lightning_snapshot.base.structure import leaves, map_leaves
 from lightning_snapshot.base.tensors import is_fractional
 from lightning_snapshot.ensemble import batching, caches
+from lightning_snapshot.ensemble.address import ABSENT, Address
 from lightning_snapshot.ensemble.audit import SharedWrite
 from lightning_snapshot.ensemble.entries import StateEntry
 from lightning_snapshot.ensemble.group import FirstCall, MemberGroup
@@ -25,7 +26,7 @@ from lightning_snapshot.ensemble.member import Member, another_alias
 from lightning_snapshot.ensemble.per_member import is_per_member, members_of
 from lightning_snapshot.ensemble.sums import copied
 from lightning_snapshot.ensemble.vectorizable import agree, refuse, refuse_unlike_members
-from lightning_snapshot.ensemble.watch import ABSENT, Address, Watch
+from lightning_snapshot.ensemble.watch import Watch
 
 type MemberOutputs = Callable[[int], Any]
 

@@ -1,11 +1,12 @@
 """Noticing what has been written to a tree of modules, and undoing it."""
 
 import copy
+import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from operator import getitem, is_
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,85 +18,10 @@ from lightning_snapshot.base.copy_on_write import Alias
 from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.base.structure import Path
 from lightning_snapshot.base.tensors import is_plain
+from lightning_snapshot.ensemble.address import ABSENT, STRUCTURE_DICTS, TENSOR_DICTS, Address, contents_of, put
 
-ABSENT = sentinel("ABSENT")
-
-_LONG = 256  # In a longer container, such as a vocabulary or a list of outputs, what each item holds is not watched.
-_HOOKS_AND_CHILDREN = (private.CHILDREN, *private.FORWARD_HOOKS, *private.HOOK_OPTIONS)
-_TENSORS = (private.PARAMETERS, private.BUFFERS)
+_LONG = 256
 _INTERNAL = private.MODULE_ATTRIBUTES - {"training"}
-
-
-class Address(NamedTuple):
-    """A place in a module's attributes, or in what those hold. It is the same in all of a model's replicas.
-
-    Attributes:
-        layer: The module's key.
-        path: The keys that lead from the module to a container. An object counts as the dict of its attributes.
-        key: A key of that container if it is a dict. Otherwise an index, which stands for the items from there on.
-    """
-
-    layer: int
-    path: Path
-    key: Any
-
-    @property
-    def attribute(self) -> str:
-        """The name under which the module has it, or has what holds it."""
-        return str(self.path[0] if self.path and not self.is_a_tensor_slot else self.key)
-
-    @property
-    def is_a_tensor_slot(self) -> bool:
-        """Whether it is the place of a parameter or a buffer."""
-        return len(self.path) == 1 and self.path[0] in _TENSORS
-
-    @property
-    def is_structure(self) -> bool:
-        """Whether it is the place of a hook or a submodule."""
-        return bool(self.path) and self.path[0] in _HOOKS_AND_CHILDREN
-
-    def holder(self, layers: Layers) -> Any:
-        """The container, or `ABSENT` if `layers` has none there."""
-        holder: Any = vars(layers[self.layer])
-        try:
-            for key in self.path:
-                holder = _contents(holder[key])
-        except LookupError, TypeError:
-            return ABSENT
-        return holder
-
-    def read(self, layers: Layers) -> Any:
-        """What `layers` has there, which may be `ABSENT`."""
-        holder = self.holder(layers)
-        if isinstance(holder, dict):
-            return dict.get(holder, self.key, ABSENT)
-        return holder[self.key :] if isinstance(holder, list | tuple) else holder if holder is ABSENT else list(holder)
-
-    def write(self, layers: Layers, value: Any) -> None:
-        """Put `value` there."""
-        put(self.holder(layers), self.key, value)
-
-
-def put(holder: Any, key: Any, value: Any) -> None:
-    """Write to a container at a `key` as `Address` has them."""
-    if isinstance(holder, dict):
-        if value is ABSENT:
-            holder.pop(key, None)
-        else:
-            holder[key] = value
-    elif value is ABSENT or holder is ABSENT or isinstance(holder, tuple):
-        return
-    elif isinstance(holder, list):
-        holder[key:] = value
-    else:
-        holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(value)
-
-
-def _contents(value: Any) -> Any:
-    if type(value) is FunctionType:
-        return tuple(cell.cell_contents for cell in value.__closure__ or () if cell != CellType())
-    return value if isinstance(value, dict | list | tuple | set | deque) else vars(value)
 
 
 class _Container(NamedTuple):
@@ -162,18 +88,29 @@ class _Check:
 
 
 class _LayerRecord:
-    """What one module holds, except for other modules, containers that are in `seen`, and what `Watch` skips."""
+    """What one module holds.
 
-    def __init__(self, layer: nn.Module, seen: set[int], skipped: frozenset[str], slots: Collection[str]) -> None:
+    Args:
+        layer: The module.
+        seen: The `id` of each module, and of each container that is recorded already. This adds to them.
+        skipped: Names of attributes to leave out.
+        slots: Keys of parameters and buffers to leave out.
+        unread: Names of attributes that `forward` does not read, such as a list of the steps' outputs. Such a list may
+            grow at each step, so once it is long, what its items hold is left out.
+    """
+
+    def __init__(
+        self, layer: nn.Module, seen: set[int], skipped: frozenset[str], slots: Collection[str], unread: frozenset[str]
+    ) -> None:
         self.containers: list[_Container] = []
         self.tensors: list[_Tensor] = []
         self._entries: list[tuple[Any, Any, Any]] = []
-        self._seen, self._long = seen, list[_Container]()
+        self._seen, self._unread, self._long = seen, unread, list[_Container]()
         attributes = vars(layer)
         self._add((), attributes, [item for item in attributes.items() if item[0] not in skipped])
-        for name in _HOOKS_AND_CHILDREN:
+        for name in STRUCTURE_DICTS:
             self._add((name,), attributes[name], attributes[name].items())
-        for name in _TENSORS:
+        for name in TENSOR_DICTS:
             self._add((name,), attributes[name], [item for item in attributes[name].items() if item[0] not in slots])
         sized = [each.holder for each in self.containers if each.before or each.path[0] not in private.HOOK_OPTIONS]
         tensors = [each.tensor for each in self.tensors]
@@ -191,7 +128,7 @@ class _LayerRecord:
             self._seen.add(id(holder))
             before = dict(dict.items(holder)) if isinstance(holder, dict) else list(holder)
             self.containers.append(_Container(path, holder, before))
-        is_shallow = bool(path) and path[0] in _HOOKS_AND_CHILDREN
+        is_shallow = bool(path) and path[0] in STRUCTURE_DICTS
         for key, value in items:
             if not isinstance(holder, tuple):
                 self._entries.append((holder, key, value))
@@ -206,16 +143,27 @@ class _LayerRecord:
                 stamp = value.data_ptr(), private.version(value)
                 self.tensors.append(_Tensor(path, index, value, type(value), memory, *stamp))
         elif isinstance(value, tuple) or type(value) is FunctionType or _has_contents(value):
-            holder = _contents(value)
+            holder = contents_of(value)
             if type(value) is FunctionType:
                 self._seen.add(id(value))  # It may refer to itself.
             if id(holder) in self._seen and not isinstance(holder, tuple):
                 return
-            if len(holder) > _LONG or isinstance(holder, set):
-                self._add((*path, key), holder, ())
-                self._long += self.containers[-1:] * (not isinstance(holder, tuple))
+            path, items = (*path, key), dict.items(holder) if isinstance(holder, dict) else enumerate(holder)
+            if isinstance(holder, set):
+                self._add_whole(path, holder, ())
+            elif len(holder) > _LONG:
+                self._add_whole(path, holder, () if path[0] in self._unread else items)
             else:
-                self._add((*path, key), holder, dict.items(holder) if isinstance(holder, dict) else enumerate(holder))
+                self._add(path, holder, items)
+
+    def _add_whole(self, path: Path, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
+        """Record a container that is checked in one pass instead of key by key, and look inside `items`."""
+        self._add(path, holder, ())
+        if not isinstance(holder, tuple):
+            self._long.append(self.containers[-1])
+        for key, value in items:
+            if not (type(value) in IMMUTABLE or id(value) in self._seen):
+                self._visit(path, key, value, holder)
 
 
 def _has_contents(value: Any) -> bool:
@@ -223,6 +171,21 @@ def _has_contents(value: Any) -> bool:
     if type(value) is not value.__class__ or is_shared(value):  # The first holds for a proxy.
         return False
     return isinstance(value, dict | list | set | deque) or bool(type(value).__dictoffset__)
+
+
+class PlainState(NamedTuple):
+    """Entries of containers with their values, and containers with their lengths."""
+
+    values: list[tuple[Any, Any, Any]]
+    lengths: list[tuple[Any, int]]
+
+    def holds(self) -> bool:
+        """Whether nothing has changed. By tracing this, torch.compile learns to compile again after a change."""
+        for holder, key, value in self.values:
+            # torch.compile gives `is` the wrong result for tuples.
+            if not (holder[key] == value if type(value) in IMMUTABLE else id(holder[key]) == id(value)):
+                return False
+        return all(len(holder) == length for holder, length in self.lengths)
 
 
 class Watch:
@@ -233,11 +196,18 @@ class Watch:
         others: Modules that are not watched, even where those hold them.
         skipped: Names of attributes not to watch.
         skipped_slots: For some of the modules, the keys of parameters and buffers not to watch.
+        unread: Names of attributes that `forward` does not read.
     """
 
     def __init__(
-        self, layers: Layers, others: Iterable[nn.Module], skipped: Iterable[str], skipped_slots: Mapping[int, set[str]]
+        self,
+        layers: Layers,
+        others: Iterable[nn.Module],
+        skipped: Iterable[str],
+        skipped_slots: Mapping[int, set[str]],
+        unread: frozenset[str],
     ) -> None:
+        self._unread = unread
         self._layers, self._skipped, self._skipped_slots = layers, _INTERNAL.union(skipped), skipped_slots
         self._modules = frozenset(map(id, (*layers.values(), *others)))
         self._records: dict[int, _LayerRecord] = {}
@@ -252,7 +222,7 @@ class Watch:
         found: dict[Address, None] = {}
         for layer, record in self._changed_records():
             for container in record.containers:
-                is_of_slots = len(container.path) == 1 and container.path[0] in _TENSORS
+                is_of_slots = len(container.path) == 1 and container.path[0] in TENSOR_DICTS
                 skipped = self._skipped_slots.get(layer, ()) if is_of_slots else () if container.path else self._skipped
                 keys = [key for key in container.changed_keys() if key not in skipped]
                 found |= dict.fromkeys(Address(layer, container.path, key) for key in keys)
@@ -278,9 +248,25 @@ class Watch:
         """Each value that the modules held, or that their containers did."""
         for layer, record in self._records.items():
             for path, _, before in record.containers:
-                skipped = self._skipped_slots.get(layer, ()) if path and path[0] in _TENSORS else ()
+                skipped = self._skipped_slots.get(layer, ()) if path and path[0] in TENSOR_DICTS else ()
                 items = before.items() if isinstance(before, dict) else enumerate(before)
                 yield from ((Address(layer, path, key), value) for key, value in items if key not in skipped)
+
+    def plain_state(self) -> PlainState:
+        """The part of the state that `forward` may read, in a form that torch.compile can check."""
+        values, lengths = [], []
+        for record in self._records.values():
+            for path, holder, before in record.containers:
+                if path and (path[0] in self._unread or path[0] in private.HOOK_OPTIONS or len(before) > _LONG):
+                    continue
+                if path and isinstance(holder, dict | list):
+                    lengths.append((holder, len(before)))
+                if type(holder) in (dict, list) and not (path and path[0] in TENSOR_DICTS):
+                    items = before.items() if isinstance(before, dict) else enumerate(before)
+                    skipped = () if path else self._skipped | self._unread
+                    values += [(holder, key, value) for key, value in items if key not in skipped]
+        values = [each for each in values if type(each[2]) is not float or not math.isnan(each[2])]
+        return PlainState(values, lengths)
 
     def renewed(self, layers: Iterable[int] | None = None) -> Watch:
         """A watch that has the present state of these layers, by default of all that have changed."""
@@ -316,5 +302,7 @@ class Watch:
         kept = (record for key, record in self._records.items() if key not in keys)
         seen = {*self._modules, *(id(each.holder) for record in kept for each in record.containers)}
         for key in keys:
-            self._records[key] = _LayerRecord(self._layers[key], seen, self._skipped, self._skipped_slots.get(key, ()))
+            self._records[key] = _LayerRecord(
+                self._layers[key], seen, self._skipped, self._skipped_slots.get(key, ()), self._unread
+            )
         self._check = _Check.joined(record.check for record in self._records.values())

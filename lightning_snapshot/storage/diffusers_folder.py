@@ -3,7 +3,11 @@
 import json
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from lightning_snapshot.base.names import listed
+from lightning_snapshot.base.tensors import is_fractional, same
 from lightning_snapshot.storage import files
 
 _CONFIG, _INDEX, _SUFFIX = "config.json", ".index.json", "_ema"
@@ -52,6 +56,49 @@ def weights_in(folder: str, *, weights_only: bool) -> dict[str, Any]:
     if missing := [part for part in parts if part not in names]:
         raise FileNotFoundError(f"{folder} lacks {listed(missing)}. Restore what is missing.")
     return {**files.read(f"{folder}/{part}", weights_only=weights_only) for part in parts}
+
+
+def with_trained_buffers(average: dict[str, Any], raw: dict[str, Any] | None) -> dict[str, Any] | str:
+    """The average as `EMAModel.copy_to` leaves the trained model, or the error message if that cannot be known.
+
+    diffusers saves the averaged parameters in a newly built model, whose buffers have never trained. The file does not
+    say which tensors are buffers, so their names and values have to tell.
+    """
+    if raw is None:
+        if statistics := [key for key, value in average.items() if _is_a_statistic(key, value)]:
+            return (
+                f"diffusers did not save the trained values of {listed(statistics)}; put the model's own folder "
+                f"beside it, under the same name without {_SUFFIX!r}"
+            )
+        return average
+    result = dict(average)
+    for key, value in average.items():
+        trained = raw.get(key)
+        if trained is None or key.endswith(("weight", "bias")) or same(value, trained):
+            continue
+        if _is_a_statistic(key, value) or value.shape != trained.shape or _is_untouched(value):
+            result[key] = trained
+        elif _are_unrelated(value, trained):
+            return (
+                f"its {key} is nothing like the model's, so it may be a buffer, whose values diffusers does not save; "
+                "load it with `EMAModel.from_pretrained`, and `copy_to` the trained model's parameters"
+            )
+    return result
+
+
+def _is_a_statistic(key: str, value: Tensor) -> bool:
+    return key.rpartition(".")[2].startswith("running_") or (key.endswith("num_batches_tracked") and not value.ndim)
+
+
+def _is_untouched(value: Tensor) -> bool:
+    """Whether it cannot be the average of a parameter that has trained: it holds integers, only zeros or only ones."""
+    return not is_fractional(value) or not value.any() or bool((value == 1).all())
+
+
+def _are_unrelated(first: Tensor, second: Tensor) -> bool:
+    """An average stays near its parameter, while two random draws of more than a few values have no correlation."""
+    values = torch.stack([first.flatten().float(), second.flatten().float()])
+    return first.numel() >= 16 and bool(values.corrcoef()[0, 1] < 0.5)
 
 
 def _json(path: str) -> dict[str, Any]:

@@ -37,6 +37,11 @@ class RunFile(NamedTuple):
         """The file's header."""
         return header_of(files.read(self.snapshot.path, verify=False, weights_only=weights_only), self.snapshot.path)
 
+    def lineage(self, header: Mapping[str, Any]) -> list[Snapshot]:
+        """The snapshots that this file's `header` says it follows, even if they are gone, and then its own."""
+        folder = self.snapshot.path.rpartition("/")[0]
+        return [file.snapshot for file in (*files_in(folder, header["follows"]), self)]
+
 
 def name_of(path: str) -> str:
     """The last part of a path."""
@@ -78,7 +83,7 @@ def lineage(folder: files.PathLike, *, weights_only: bool = True) -> list[Snapsh
             "still going, it was stopped, or the folder was copied in part.",
             stacklevel=2,
         )
-    return [file.snapshot for file in files_in(location, header["follows"])] + [newest.snapshot]
+    return newest.lineage(header)
 
 
 def read_folder(folder: files.PathLike, last: int | None = None, *, weights_only: bool = True) -> list[Snapshot]:

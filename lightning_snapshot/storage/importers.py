@@ -69,9 +69,10 @@ def weight_sets_at(path: files.PathLike, name: str | None, *, weights_only: bool
     if not is_a_model_folder(location, name):
         return weight_sets(files.read(path, weights_only=weights_only), path, name)
     if average := diffusers_folder.average_in(location, name):
-        raw = diffusers_folder.raw_beside(average)
-        ema = read(average) if diffusers_folder.updates_in(average) else _NO_UPDATE
-        return WeightSets("diffusers EMAModel folder", ema, read(raw) if raw else _NO_RAW)
+        raw = read(beside) if (beside := diffusers_folder.raw_beside(average)) else None
+        was_updated = diffusers_folder.updates_in(average)
+        ema = diffusers_folder.with_trained_buffers(read(average), raw) if was_updated else _NO_UPDATE
+        return WeightSets("diffusers EMAModel folder", ema, raw or _NO_RAW)
     return WeightSets("model folder", _NO_AVERAGE, read(location))
 
 

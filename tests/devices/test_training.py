@@ -22,7 +22,9 @@ from lightning_snapshot import (
 )
 from tests.cycles.test_rewind import ByStep, by_hand, members
 from tests.devices.support import X, on_host
+from tests.distillation.support import Student
 from tests.distillation.test_runs import HandDistilled
+from tests.distillation.test_sequences import CHUNKS, Recurrent, resetting_late
 from tests.support import (
     Gan,
     Net,
@@ -118,6 +120,15 @@ def test_cycles_rewinding_distillation_and_an_average_resume_together(device):
     expected = [states[4::4], average_of([beginnings[1], *states[5:]], 0.7)]
     assert_near([run(), run("step=3.ckpt")], [expected] * 2, device.tolerance)
     assert places == {torch.device("cpu")}
+
+
+@pytest.mark.parametrize("steps", [6, 9])
+def test_distillation_refuses_changed_state_by_the_next_step(device, steps):
+    model = Student(Recurrent(), resetting_late)
+    run = device.trainer(DistillationCallback(SnapshotEnsembleModule(model, members_of(model))), max_epochs=1)
+    with pytest.raises(RuntimeError, match="pass recurrent state back unchanged"):
+        run.fit(model, torch.utils.data.DataLoader([CHUNKS[0]] * steps, None))
+    assert run.global_step == 6
 
 
 def test_post_hoc_averages(device):

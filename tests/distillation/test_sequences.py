@@ -152,6 +152,24 @@ def test_state_that_the_step_has_changed_is_refused(change):
         check(model, CHUNKS, lambda student, _: unrolled(student).sum())
 
 
+def resetting_late(model, chunk):
+    """Truncated backpropagation that clears one sample's state in the sixth step."""
+    state = vars(model).get("state")
+    if model.global_step == 5:
+        state = tuple(each.index_fill(1, each.new_zeros(1, dtype=torch.long), 0) for each in state)
+    output, state = model(chunk, state)
+    model.state = tuple(each.detach() for each in state)
+    return output.sum()
+
+
+@pytest.mark.parametrize("steps", [6, 9])
+def test_state_that_is_first_changed_in_a_late_step_is_refused(steps):
+    model = Student(Recurrent(), resetting_late)
+    callback = DistillationCallback(SnapshotEnsembleModule(model, teachers(model)[0]))
+    with pytest.raises(RuntimeError, match="pass recurrent state back unchanged"):
+        gradients(model, [CHUNKS[0]] * steps, callback)
+
+
 def two_layers():
     return Student(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 3)), lambda model, x: model(x).sum())
 

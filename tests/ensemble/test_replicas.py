@@ -3,7 +3,9 @@
 import copy
 import functools
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -288,6 +290,25 @@ def test_what_is_set_on_the_model_reaches_every_member(change, target, inside):
     assert_near(ensemble(X), truth, 1e-5)
 
 
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("target", [None, "net"])
+def test_what_is_set_on_the_model_reaches_an_ensemble_that_was_compiled_before(change, target):
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    model, changed, graphs = Scaled(), Scaled(), []
+    ensemble = SnapshotEnsembleModule(model, states := members_of(model), target=target)
+    torch.compiler.reset()
+    compiled = torch.compile(ensemble, backend=backend, fullgraph=True)
+    before, plain = compiled(X), SnapshotEnsembleModule(changed, states, target=target)
+    change(model), change(changed)
+    after = [compiled(X), compiled(X)]
+    assert_near(after, [plain(X)] * 2, 1e-5)
+    assert not torch.allclose(before, after[0])
+    assert len(graphs) == 2
+
+
 def test_modes_and_buffers_that_are_set_in_a_block_last_as_long_as_it():
     def change(model):
         model.net[1].running_var.fill_(4)
@@ -547,3 +568,33 @@ def test_a_replaced_item_of_a_long_container_reaches_the_members(kind):
     else:
         model.items[500] = 5000
     assert ensemble(x) == sum(range(1000)) + 4500
+
+
+def looked_up(model):
+    return model.rows[500]["scale"]
+
+
+class LookingUp(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * self.rows[500]["scale"]
+
+    def rescale(self):
+        self.rows[500]["scale"] = 3
+
+
+class LookingUpOutside(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * looked_up(self)
+
+
+@pytest.mark.parametrize("make", [LookingUp, LookingUpOutside])
+@pytest.mark.parametrize("kind", [list, tuple, deque, lambda rows: dict(enumerate(rows))])
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_edit_inside_an_item_of_a_long_container_reaches_the_members(make, kind, inside):
+    model = make(1, 1, bias=False)
+    model.rows = kind({"scale": 1} for _ in range(1000))
+    ensemble, x = SnapshotEnsembleModule(model, [{"weight": torch.full((1, 1), w)} for w in (1.0, 3.0)]), torch.ones(1)
+    with ensemble.applied() if inside else nullcontext():
+        assert ensemble(x) == 2
+        LookingUp.rescale(model)
+        assert ensemble(x) == 6

@@ -117,12 +117,24 @@ class TakesAnotherPath(nn.Linear):
         return super().forward(x) * (1 if isinstance(self.weight, nn.Parameter) else 2)
 
 
+class NanOnAnotherPath(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 if isinstance(self.weight, nn.Parameter) else torch.nan)
+
+
+class CountsOnAnotherPath(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), torch.full((len(x),), int(isinstance(self.weight, nn.Parameter)))
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
         (WithALevel, "differ in level"),
         (lambda: Branching(4, 3), "data-dependent"),
         (lambda: TakesAnotherPath(4, 3), "not the loop's"),
+        (lambda: NanOnAnotherPath(4, 3), "not the loop's"),
+        (lambda: CountsOnAnotherPath(4, 3), "not the loop's"),
     ],
 )
 def test_whatever_one_replica_cannot_stand_for_is_refused(make, cause):

@@ -1,6 +1,7 @@
 """Files that other tools write themselves."""
 
 import argparse
+import shutil
 from pathlib import Path
 
 import diffusers
@@ -42,6 +43,45 @@ def test_a_diffusers_folder(layout):
         next(Path("checkpoint-3/unet").glob("*00002-of*")).unlink()
         with pytest.raises(FileNotFoundError, match=r"lacks .*00002-of"):
             load_weights("checkpoint-3/unet", "raw")
+
+
+class WithBuffers(diffusers.ModelMixin, diffusers.ConfigMixin):
+    @diffusers.configuration_utils.register_to_config
+    def __init__(self, draws=False):
+        super().__init__()
+        self.net, self.table = layers(), torch.nn.Parameter(torch.randn(64))
+        self.register_buffer("latents_std", torch.ones(4))
+        self.register_buffer("frequencies", torch.randn(64) if draws else torch.arange(64.0))
+
+
+def trained_with_buffers(**config):
+    """The model with the average in it, once both are saved."""
+    model = WithBuffers(**config)
+    ema = diffusers.EMAModel(model.parameters(), 0.5, model_cls=WithBuffers, model_config=model.config)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(4):
+        (model.net(torch.randn(8, 4)).mean() + model.table.sin().mean()).backward()
+        optimizer.step()
+        ema.step(model.parameters())
+        model.latents_std *= 0.9
+    ema.save_pretrained("unet_ema")
+    model.save_pretrained("unet")
+    ema.copy_to(model.parameters())
+    return model
+
+
+def test_a_diffusers_average_has_the_trained_models_buffers():
+    model = trained_with_buffers()
+    assert_same(load_weights("unet_ema"), state_of(model))
+    shutil.rmtree("unet")
+    with pytest.raises(ValueError, match=r"did not save the trained values of .*running_mean"):
+        load_weights("unet_ema")
+
+
+def test_a_diffusers_average_with_a_buffer_that_was_drawn_anew_is_refused():
+    trained_with_buffers(draws=True)
+    with pytest.raises(ValueError, match=r"frequencies is nothing like the model's.*copy_to"):
+        load_weights("unet_ema")
 
 
 @pytest.mark.parametrize("kind", [timm.utils.ModelEmaV2, timm.utils.ModelEmaV3])

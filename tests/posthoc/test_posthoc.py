@@ -18,14 +18,17 @@ from lightning_snapshot import (
 from lightning_snapshot.posthoc.profiles import Profile, fit_profile
 from tests.ema.test_averaging import Scripted
 from tests.support import (
+    Merging,
     Net,
     Trace,
     assert_near,
     assert_same,
     average_of,
     layers,
+    loaded,
     loader,
     read,
+    score,
     state_of,
     trainer,
     warm,
@@ -135,3 +138,19 @@ def test_a_sweep_scores_each_width_on_the_same_noise_with_the_users_own_step():
     assert list(sweep.plot("<size>").axes[0].lines[0].get_ydata()) == pytest.approx(list(sizes.values()))
     assert "&lt;size&gt;" in sweep._repr_html_()
     assert_same(state_of(model), trace.states[-1])
+
+
+class Rebuilding(Net):
+    def setup(self, stage):
+        if stage == "validate":
+            self.net = layers()
+
+
+@pytest.mark.parametrize(("kind", "make"), [(Net, Merging), (Rebuilding, layers)])
+def test_a_sweep_scores_the_averages_of_a_module_that_merges_or_builds_its_layers_anew(kind, make):
+    model, trace = kind(make, lr=0.01), Trace()
+    trainer(PostHocEMACallback(save_every_n_steps=4), trace, max_epochs=5).fit(model)
+    sweep = sweep_ema(model, "posthoc", loader(2), sigma_rels=list(EXPONENTS))
+    scores = {width: score(loaded(Net(make), average_of(trace.states, power(g)))) for width, g in EXPONENTS.items()}
+    assert {width: row["loss"] for width, row in sweep.rows.items()} == pytest.approx(scores, rel=1e-5)
+    assert_near(state_of(model.train()), trace.states[-1])

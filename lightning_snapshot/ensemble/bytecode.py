@@ -1,10 +1,14 @@
-"""Reading from a model's code which attributes it assigns for itself, such as a cache or a flag beside one."""
+"""Reading from a model's bytecode which attributes its methods assign and use."""
 
 import dis
 import inspect
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType
+
+from torch import nn
+
+from lightning_snapshot.base import private
 
 _NOT_THE_MODELS = ("builtins", "torch.nn.modules.module", "lightning.", "pytorch_lightning.", "lightning_fabric.")
 
@@ -22,16 +26,30 @@ def assigned_from(classes: Iterable[type], methods: Iterable[str]) -> frozenset[
     >>> assigned_from([Doubling], ["forward"])
     frozenset({'cache'})
     """
+    return frozenset({*_assigned_in(code) for code in _reachable(classes, methods)})
+
+
+@lru_cache(64)
+def used_only_outside(classes: frozenset[type], method: str) -> frozenset[str]:
+    """The names that some method of `classes` uses, but neither `method` nor any method that it mentions.
+
+    `__init__` does not count, so an attribute that only an outside function reads is not among them.
+    """
+    bases = {*kind.__mro__ for kind in classes} - {nn.Module}
+    methods = (value for base in bases for name, value in vars(base).items() if name != "__init__")
+    used = {*code.co_names for value in methods for code in _code_of(value)}
+    return frozenset(used - {*code.co_names for code in _reachable(classes, [method])} - private.MODULE_ATTRIBUTES)
+
+
+def _reachable(classes: Iterable[type], methods: Iterable[str]) -> Iterator[CodeType]:
     bases = {base for kind in classes for base in kind.__mro__ if not base.__module__.startswith(_NOT_THE_MODELS)}
-    assigned: set[str] = set()
     seen, pending = {"__init__", *methods}, list(methods)
     while pending:
         name = pending.pop()
         for code in (code for base in bases if name in vars(base) for code in _code_of(vars(base)[name])):
-            assigned |= _assigned_in(code)
+            yield code
             pending += set(code.co_names) - seen
             seen.update(code.co_names)
-    return frozenset(assigned)
 
 
 def _code_of(method: object) -> Iterator[CodeType]:
