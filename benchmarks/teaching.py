@@ -43,7 +43,7 @@ class WithAKeptCopy(Learning):
 def race(contenders, steps, device):
     """Each contender makes a module and its callbacks. Returns the milliseconds of a step of each, and their ratio."""
     ways = {name: lambda make=make: step_times(*make(), steps, device=device) for name, make in contenders.items()}
-    theirs, ours = interleaved(ways, 3).values()
+    theirs, ours = interleaved(ways, 5).values()
     return 1000 * theirs, 1000 * ours, theirs / ours
 
 

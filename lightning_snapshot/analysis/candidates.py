@@ -70,7 +70,7 @@ class Candidates:
         return self.in_the_models_modes(member)
 
     def in_the_models_modes(self, replica: nn.Module) -> nn.Module:
-        """`replica`, with the mode of each of its modules set to that of the model's."""
+        """Set each module of `replica` to the mode of the model's, and return `replica`."""
         set_modes(
             {own: original.training for own, original in zip(replica.modules(), self.model.modules(), strict=True)}
         )

@@ -37,7 +37,7 @@ class DataPass:
         take: Callable[[Elements], object],
         bytes_per_sample: int = 0,
     ) -> None:
-        """Give `take` each batch's elements.
+        """Run the ensemble on each batch, and pass the batch's elements to `take`.
 
         Args:
             ensemble: The ensemble.

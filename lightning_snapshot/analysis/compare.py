@@ -96,9 +96,12 @@ def compare(
         ('soup', 0.0)
     """
     if (monitor is None) == (task is None):
-        raise ValueError('Give either `monitor`, such as "val_loss", or `task`, such as "multiclass".')
+        raise ValueError(
+            '`compare` needs exactly one way to score. Give either `monitor`, such as "val_loss", or `task`, such as '
+            '"multiclass".'
+        )
     if dataloader is not None and datamodule is not None:
-        raise ValueError("Give either `dataloader` or `datamodule`.")
+        raise ValueError("The data is given twice. Give either `dataloader` or `datamodule`.")
     for_a_monitor = {"mode": mode != "min", "average": average != "mean", "loss_fn": loss_fn}
     other_form = for_a_monitor if task else {"metrics": metrics, "unpack": unpack}
     if unused := [f"`{name}`" for name, is_given in other_form.items() if is_given]:
@@ -140,7 +143,7 @@ def compare(
 
 
 def _recalibrate_by_validating(validator: Any, datamodule: Any, data: Any, member: nn.Module) -> None:
-    """The module's own validation step is the one way to run it that needs no knowledge of its batches."""
+    """Recalibrate BatchNorm by running the module's own validation step, which knows how to read its batches."""
     if datamodule is not None:  # For its batch transfer hooks.
         datamodule = copy.copy(datamodule)
         datamodule.val_dataloader, data = lambda loader=data: loader, None

@@ -16,7 +16,7 @@ from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
 
 
 class Difference(NamedTuple):
-    """A figure less the baseline's, and the ends of its 95% bootstrap interval, which are NaN with `monitor`."""
+    """A figure minus the baseline's, and the ends of its 95% bootstrap interval, which are NaN with `monitor`."""
 
     value: float
     low: float
@@ -28,7 +28,7 @@ class Comparison(Table):
 
     Attributes:
         rows: Each candidate's figures, and its ``"cost"`` in forward passes.
-        differences: For each candidate, how the figures that matter differ from the baseline's.
+        differences: For each candidate, its main figures minus the baseline's.
         baseline: The name of the last snapshot.
         winner: The best candidate. With `task`, that is the baseline unless another clearly beats it.
         greedy: With `task`, the numbers, from 1, of the snapshots that the greedy search picks on all the data.

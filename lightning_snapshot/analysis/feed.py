@@ -28,12 +28,12 @@ class Feed(NamedTuple):
 def feeding(
     module: Any, device: torch.device, *, datamodule: Any = None, like: Any = None, training: bool = False
 ) -> Iterator[Feed]:
-    """A block in which a model or an ensemble has a Trainer that is validating, if its hooks may ask for one.
+    """A block that gives a `Feed`. If the model's hooks may use `self.trainer`, it is given a Trainer meanwhile.
 
     Args:
         module: The model or the ensemble.
         device: Where the batches go.
-        datamodule: One whose hooks take the place of the module's.
+        datamodule: A datamodule whose batch transfer hooks replace the module's, or ``None``.
         like: The user's Trainer, for its precision.
         training: Whether the hooks are told that the batches are for training instead.
     """

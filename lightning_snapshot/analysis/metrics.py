@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_snapshot.base import arguments
-from lightning_snapshot.base.tensors import wide
+from lightning_snapshot.base.tensors import sum_dtype
 from lightning_snapshot.ensemble.averaging import classes_last
 from lightning_snapshot.ensemble.uncertainty import TASKS, Task
 
@@ -85,7 +85,7 @@ class PairwiseCorrelation(_PairwiseMetric):
 
     def update(self, member_outputs: Tensor) -> None:
         values = self._classes_last(member_outputs)
-        values = values.to(wide(values.dtype))
+        values = values.to(sum_dtype(values.dtype))
         if self.task != "regression":
             values = values.softmax(-1) if self.task == "multiclass" else values.sigmoid()
         if values.numel():

@@ -13,6 +13,7 @@ from lightning_snapshot.analysis import plots
 from lightning_snapshot.analysis.candidates import Candidates
 from lightning_snapshot.analysis.comparison import Comparison, Difference
 from lightning_snapshot.base.arguments import invalid
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.randomness import forked_randomness
 from lightning_snapshot.base.undo import until_undone
@@ -20,8 +21,7 @@ from lightning_snapshot.ensemble.entries import modules_but_metrics
 from lightning_snapshot.ensemble.hooks import ModelHooks
 from lightning_snapshot.ensemble.member import template_of
 from lightning_snapshot.ensemble.submodules import SubmoduleRecord
-from lightning_snapshot.training.callback import for_given_weights
-from lightning_snapshot.training.intercept import intercept
+from lightning_snapshot.training.callback import without_weight_callbacks
 
 
 def validated(trainer: Any, module: nn.Module, dataloaders: Any, datamodule: Any) -> dict[str, float]:
@@ -46,7 +46,7 @@ def _keeping_its_weights(model: nn.Module) -> Iterator[None]:
 
     with (
         until_undone(intercept(model, "setup", setup)),
-        until_undone(intercept(model, "configure_callbacks", lambda original: for_given_weights(original()))),
+        until_undone(intercept(model, "configure_callbacks", lambda original: without_weight_callbacks(original()))),
     ):
         yield
 

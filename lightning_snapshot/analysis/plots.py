@@ -65,10 +65,13 @@ def draw_disagreement(axes: Axes, matrix: Tensor) -> None:
     axes.set(xlabel="snapshot", ylabel="snapshot")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))
-    for row, values in enumerate(matrix.tolist() if len(matrix) <= 6 else []):
-        for column, value in enumerate(values):
-            colour = "white" if value > 0.6 * matrix.max() else "black"
-            axes.text(column + 1, row + 1, f"{100 * value:.1f}", ha="center", va="center", color=colour, size="small")
+    if len(matrix) <= 6:
+        for row, values in enumerate(matrix.tolist()):
+            for column, value in enumerate(values):
+                colour = "white" if value > 0.6 * matrix.max() else "black"
+                axes.text(
+                    column + 1, row + 1, f"{100 * value:.1f}", ha="center", va="center", color=colour, size="small"
+                )
 
 
 def draw_reliability(axes: Axes, bins: Mapping[str, Tensor]) -> None:

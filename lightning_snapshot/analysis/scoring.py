@@ -28,7 +28,7 @@ class Scoring:
         members: For each row, its members. The row `GREEDY` is filled in here.
         n_snapshots: How many of the members the greedy search may choose.
         task: The task.
-        metrics: The user's.
+        metrics: The user's torchmetrics.
         seed: For the folds and the bootstrap.
     """
 
@@ -48,7 +48,7 @@ class Scoring:
         self._samples = self._held_bytes = 0
 
     def add(self, batch: Elements) -> None:
-        """Take one batch."""
+        """Score one batch, or hold it back for the greedy search."""
         if not self._samples:
             is_regression, has_variance = self._task == "regression", batch.values.shape[2] == 2
             self.scorer = Regression(has_variance=has_variance) if is_regression else Classification(self._task)
@@ -56,7 +56,7 @@ class Scoring:
             self.selection = Selection(self.scorer.loss_of, self._n, self._generator)
         folds = ((self._samples + torch.randperm(batch.samples, generator=self._generator)) % FOLDS)[batch.sample]
         self._samples += batch.samples
-        self.selection.add(self.scorer.essentials(batch.values, batch.truth), folds)
+        self.selection.add(self.scorer.loss_terms(batch.values, batch.truth), folds)
         if self._task != "regression" and self._n > 1:
             self.disagreement.update(batch.values[: self._n])
         if self._held is None:

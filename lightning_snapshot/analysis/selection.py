@@ -10,12 +10,12 @@ _RESAMPLES = 1000
 _MOST_ELEMENTS = 1 << 17
 
 
-def greedy_subset(essentials: Tensor, loss_of: Callable[[Tensor], Tensor]) -> list[int]:
+def greedy_subset(loss_terms: Tensor, loss_of: Callable[[Tensor], Tensor]) -> list[int]:
     """Start from the best member, and add whichever helps most until none does.
 
     Args:
-        essentials: ``(members, elements, numbers)``; a subset's are the mean of its members'.
-        loss_of: Each element's loss.
+        loss_terms: ``(members, elements, numbers)``. A subset's terms are the mean of its members' terms.
+        loss_of: Gives each element's loss from a subset's terms.
 
     Example:
         >>> misses = torch.tensor([[[3.0]], [[-1.0]], [[2.0]]])
@@ -23,18 +23,18 @@ def greedy_subset(essentials: Tensor, loss_of: Callable[[Tensor], Tensor]) -> li
         [1, 2]
     """
     chosen: list[int] = []
-    total, best = torch.zeros_like(essentials[0]), torch.inf
-    while len(chosen) < len(essentials):
+    total, best = torch.zeros_like(loss_terms[0]), torch.inf
+    while len(chosen) < len(loss_terms):
         losses = {
-            member: float(loss_of((total + essentials[member]) / (len(chosen) + 1)).mean().nan_to_num(torch.inf))
-            for member in reversed(range(len(essentials)))
+            member: float(loss_of((total + loss_terms[member]) / (len(chosen) + 1)).mean().nan_to_num(torch.inf))
+            for member in reversed(range(len(loss_terms)))
             if member not in chosen
         }
         member = min(losses, key=losses.__getitem__)
         if chosen and losses[member] >= best:
             break
         chosen.append(member)
-        total, best = total + essentials[member], losses[member]
+        total, best = total + loss_terms[member], losses[member]
     return sorted(chosen)
 
 
@@ -42,7 +42,7 @@ class Selection:
     """Chooses members on all folds but one. Past `_MOST_ELEMENTS`, it keeps a random share of the elements.
 
     Args:
-        loss_of: Gives each element's loss from the mean of some members' essentials.
+        loss_of: Gives each element's loss from the mean of some members' loss terms.
         n_snapshots: How many of the members the greedy search may choose.
         generator: The source of randomness.
     """
@@ -53,10 +53,10 @@ class Selection:
         self._by_fold: list[list[int]] = []
         self._share, self._kept, self._seen, self._chosen_at = 1.0, 0, 0, 0
 
-    def add(self, essentials: Tensor, folds: Tensor) -> None:
-        """Take a batch's essentials, and the fold of each element."""
+    def add(self, loss_terms: Tensor, folds: Tensor) -> None:
+        """Add a batch's loss terms, and the fold of each element."""
         self._seen += len(folds)
-        self._keep(essentials, folds, self._share)
+        self._keep(loss_terms, folds, self._share)
         while self._kept > _MOST_ELEMENTS:
             joined = self._joined()
             self._parts, self._kept, self._share = [], 0, self._share / 2
@@ -65,9 +65,9 @@ class Selection:
     def by_fold(self) -> list[list[int]]:
         """For each fold, the greedy subset of the others. It is chosen again whenever the data has doubled."""
         if self._seen >= 2 * self._chosen_at:
-            essentials, folds = self._joined()
+            loss_terms, folds = self._joined()
             self._by_fold = [
-                greedy_subset(essentials[: self._n, folds != fold], self._loss_of) for fold in range(FOLDS)
+                greedy_subset(loss_terms[: self._n, folds != fold], self._loss_of) for fold in range(FOLDS)
             ]
             self._chosen_at = self._seen
         return self._by_fold
@@ -78,20 +78,20 @@ class Selection:
 
     def best(self, subsets: Mapping[str, list[int]], fold: int) -> str:
         """The name of the subset with the lowest loss outside this fold."""
-        essentials, folds = self._joined()
-        others = essentials[:, folds != fold]
+        loss_terms, folds = self._joined()
+        others = loss_terms[:, folds != fold]
         return min(
             subsets, key=lambda name: float(self._loss_of(others[subsets[name]].mean(0)).mean().nan_to_num(torch.inf))
         )
 
-    def _keep(self, essentials: Tensor, folds: Tensor, share: float) -> None:
+    def _keep(self, loss_terms: Tensor, folds: Tensor, share: float) -> None:
         kept = torch.rand(len(folds), generator=self._generator) < share
-        self._parts.append((essentials[:, kept], folds[kept]))
+        self._parts.append((loss_terms[:, kept], folds[kept]))
         self._kept += len(self._parts[-1][1])
 
     def _joined(self) -> tuple[Tensor, Tensor]:
-        essentials, folds = zip(*self._parts, strict=True)
-        self._parts = [(torch.cat(essentials, 1), torch.cat(folds))]
+        loss_terms, folds = zip(*self._parts, strict=True)
+        self._parts = [(torch.cat(loss_terms, 1), torch.cat(folds))]
         return self._parts[0]
 
 

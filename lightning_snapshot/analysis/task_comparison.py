@@ -57,13 +57,14 @@ class TaskComparison(Comparison):
 
     def plot(self) -> Figure:
         figures, has_classes = self._scoring.figures, self._task != "regression"
-        figure, panels = plots.panels(len(figures) + has_classes * (1 + (self._candidates.n_snapshots > 1)))
+        has_pairs = has_classes and self._candidates.n_snapshots > 1
+        figure, panels = plots.panels(len(figures) + int(has_classes) + int(has_pairs))
         for name in figures:
             self._draw_sizes(panels.pop(0), name)
         if has_classes:
             bins = {name: self._scoring.totals[name].bins.sum(0) for name in (self.baseline, self.winner)}
             plots.draw_reliability(panels.pop(), bins)
-        if panels:
+        if has_pairs:
             plots.draw_disagreement(panels.pop(), self.disagreement())
         return figure
 

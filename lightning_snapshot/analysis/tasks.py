@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from lightning_snapshot.base.structure import tensors_in
-from lightning_snapshot.base.tensors import is_fractional, wide
+from lightning_snapshot.base.tensors import is_float_or_complex, sum_dtype
 from lightning_snapshot.ensemble import averaging
 from lightning_snapshot.ensemble.merging import Method
 from lightning_snapshot.ensemble.outputs import gaussian_pair, prediction_path
@@ -48,7 +48,11 @@ def to_elements(stacked: Any, labels: Any, task: Task, class_dim: int | None, ig
     """One batch's elements, on the CPU, from outputs that are stacked over members. A label that is NaN is missing."""
     if labels is None:
         raise ValueError("The batches have no labels. Give `unpack=lambda batch: (inputs, labels)`.")
-    tensors = {path: t.detach().to("cpu", wide(t.dtype)) for path, t in tensors_in(stacked).items() if is_fractional(t)}
+    tensors = {
+        path: t.detach().to("cpu", sum_dtype(t.dtype))
+        for path, t in tensors_in(stacked).items()
+        if is_float_or_complex(t)
+    }
     prediction, truth = tensors[prediction_path(stacked)], torch.as_tensor(labels).cpu()
     if task == "multiclass":
         values = averaging.classes_last(prediction, class_dim).log_softmax(-1)
@@ -94,13 +98,13 @@ class Classification:
         """Several members' elements as one prediction."""
         return averaging.log_mean_exp(values)
 
-    def essentials(self, values: Tensor, truth: Tensor) -> Tensor:
-        """As little of each member's elements as `loss_of` needs, in a form that is merged by the plain mean."""
+    def loss_terms(self, values: Tensor, truth: Tensor) -> Tensor:
+        """The numbers that `loss_of` needs of each element. An ensemble's are the mean of its members'."""
         return values.gather(2, truth.expand(len(values), -1)[..., None]).double().exp()
 
-    def loss_of(self, essentials: Tensor) -> Tensor:
-        """Each element's loss, from the mean of some members' `essentials`."""
-        return -essentials[..., 0].clamp(min=1e-300).log()
+    def loss_of(self, loss_terms: Tensor) -> Tensor:
+        """Each element's loss, from the mean of some members' `loss_terms`."""
+        return -loss_terms[..., 0].clamp(min=1e-300).log()
 
     def figures(self, merged: Tensor, truth: Tensor) -> dict[str, Tensor]:
         """The figures that are means over elements, for each element."""
@@ -135,13 +139,13 @@ class Regression:
             return torch.stack(averaging.gaussian([each[:, 0] for each in values], [each[:, 1] for each in values]), 1)
         return averaging.mean(values)
 
-    def essentials(self, values: Tensor, truth: Tensor) -> Tensor:
+    def loss_terms(self, values: Tensor, truth: Tensor) -> Tensor:
         miss = values[..., 0].double() - truth
         return torch.stack([miss, miss.square() + values[..., 1]], 2) if self._has_variance else miss[..., None]
 
-    def loss_of(self, essentials: Tensor) -> Tensor:
-        square = essentials[..., 0].square()
-        return _gaussian_nll(square, essentials[..., 1] - square) if self._has_variance else square
+    def loss_of(self, loss_terms: Tensor) -> Tensor:
+        square = loss_terms[..., 0].square()
+        return _gaussian_nll(square, loss_terms[..., 1] - square) if self._has_variance else square
 
     def figures(self, merged: Tensor, truth: Tensor) -> dict[str, Tensor]:
         miss = merged[:, 0] - truth

@@ -17,7 +17,7 @@ class Totals:
     """One candidate's sums.
 
     Args:
-        metrics: The user's. They are copied.
+        metrics: The user's torchmetrics. They are copied.
         by_row: Whether those get a row of labels for each sample, with `NO_LABEL` for a label that is missing.
 
     Attributes:
@@ -63,7 +63,7 @@ class Totals:
 
 
 def figures_of(by_fold: Sequence[Totals]) -> dict[str, float]:
-    """The figures of taking each fold from its own candidate."""
+    """The overall figures when fold i is predicted by the candidate `by_fold[i]`."""
     sums = {
         name: torch.stack([each.sums[name][fold] for fold, each in enumerate(by_fold)]).sum()
         for name in by_fold[0].sums

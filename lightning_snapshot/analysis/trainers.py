@@ -20,7 +20,7 @@ def own_trainer(model: nn.Module, device: torch.device, like: Any, datamodule: A
         model: The model, whose namespace the Trainer must be of.
         device: The device.
         like: The user's Trainer, whose precision and limit on validation it takes, or ``None``.
-        datamodule: A datamodule to which to give its own Trainer back afterwards, or ``None``.
+        datamodule: A datamodule whose `trainer` is restored afterwards, or ``None``.
         progress: Whether to show a progress bar.
     """
     namespace = "pytorch_lightning" if isinstance(model, pytorch_lightning.LightningModule) else "lightning.pytorch"

@@ -19,7 +19,7 @@ def _is_number(value: object) -> bool:
 
 
 def number(name: str, value: Any, interval: str) -> float:
-    """A finite number in an interval written as in mathematics, such as ``"[0, 1)"``."""
+    """Check that `value` is a finite number in an interval such as ``"[0, 1)"``, and return it as a float."""
     low, high = map(float, interval[1:-1].split(","))
     if _is_number(value):
         above = value >= low if interval[0] == "[" else value > low
@@ -30,19 +30,19 @@ def number(name: str, value: Any, interval: str) -> float:
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
-    """A whole number, which may be typed as ``1e3``."""
+    """Check that `value` is a whole number, which may be typed as ``1e3``, and return it as an int."""
     if not _is_number(value) or value != int(value) or value < minimum:
         raise invalid(name, value, f"a whole number of at least {minimum}")
     return int(value)
 
 
 def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
-    """A whole number or ``None``."""
+    """Like `count`, but ``None`` is allowed."""
     return None if value is None else count(name, value, minimum)
 
 
 def steps_or_share(name: str, value: Any) -> int | float:
-    """A number of steps as an int, or a share of the run as a float in (0, 1)."""
+    """Check that `value` is a number of steps (an int) or a share of the run (a float between 0 and 1)."""
     if _is_number(value) and 0 < value < 1:
         return float(value)
     could_mean_the_whole_run = isinstance(value, float) and value == 1
@@ -64,21 +64,21 @@ def to_steps(name: str, value: int | float, total: int | None) -> int:
 
 
 def choice[T](name: str, value: T, options: Sequence[object]) -> T:
-    """One of a few options."""
+    """Check that `value` is one of `options`, and return it."""
     if value not in options:
         raise invalid(name, value, "one of " + ", ".join(map(repr, options)))
     return value
 
 
 def flag(name: str, value: object) -> bool:
-    """A real bool: the string ``"false"`` would otherwise be true."""
+    """Check that `value` is a bool. The string ``"false"`` would otherwise count as true."""
     if not isinstance(value, bool):
         raise invalid(name, value, "True or False")
     return value
 
 
 def strings(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
-    """One string or several."""
+    """Check that `value` is one string or several, and return them as a tuple."""
     items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(item, str) for item in items):
         raise invalid(name, value, "a string or a list of strings")
@@ -86,7 +86,7 @@ def strings(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def shares(weights: Iterable[float] | None, n: int) -> list[float]:
-    """A weight for each of `n` snapshots, scaled to sum to 1. Equal by default."""
+    """Check that there is a weight for each of `n` snapshots, and scale them to sum to 1. ``None`` means equal."""
     if weights is None:
         return [1 / n] * n
     values = [number("weights", float(weight), "[0, inf)") for weight in weights]
@@ -97,7 +97,7 @@ def shares(weights: Iterable[float] | None, n: int) -> list[float]:
 
 
 def device(name: str, value: Any) -> torch.device:
-    """A torch device."""
+    """Check that `value` names a torch device, and return that."""
     try:
         return torch.device(value)
     except RuntimeError, TypeError:

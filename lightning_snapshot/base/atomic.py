@@ -21,19 +21,19 @@ def assignment(owner: object, **attributes: Any) -> Callable[[], object]:
     return partial(vars(owner).update, attributes)
 
 
-def new_ticket() -> Iterable[bool]:
-    """A token that lets `atomically` run once. Plans made with the same token are void after that."""
+def new_token() -> Iterable[bool]:
+    """A token with which `atomically` runs only once. Later calls with the same token do nothing."""
     return iter([True])
 
 
-def atomically(calls: Calls, ticket: Iterable[bool] = (True,)) -> None:
-    """Make all the calls, or none if a handler has used the `ticket` since they were planned.
+def atomically(calls: Calls, token: Iterable[bool] = (True,)) -> None:
+    """Make all the calls, or none of them if a signal handler has used `token` since they were planned.
 
     They run in inference mode, the only one in which tensors of any origin can be written.
 
-    >>> done, ticket = [], new_ticket()
-    >>> atomically([partial(done.append, 1)], ticket), atomically([partial(done.append, 2)], ticket), done
+    >>> done, token = [], new_token()
+    >>> atomically([partial(done.append, 1)], token), atomically([partial(done.append, 2)], token), done
     (None, None, [1])
     """
     with torch.inference_mode():
-        deque(map(call, chain.from_iterable(compress([calls], ticket))), maxlen=0)
+        deque(map(call, chain.from_iterable(compress([calls], token))), maxlen=0)

@@ -21,8 +21,8 @@ from lightning_snapshot.base import private
 IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
 
-# What surrounds a model rather than belongs to it. Classes go by name, as Lightning has two of each.
-_SURROUNDINGS = (
+# Objects of these classes are shared, not copied. They are matched by name, as Lightning has two of each.
+_NOT_PART_OF_A_MODEL = (
     *("Trainer", "Fabric", "Strategy", "Callback", "Logger", "LightningDataModule"),
     *("Optimizer", "LRScheduler", "Dataset", "DataLoader", "Sampler", "NotCopied"),
 )
@@ -38,7 +38,7 @@ class Copier:
     """Like `copy.deepcopy`, but it also rebinds functions, and shares what cannot or should not be copied.
 
     Args:
-        known: By `id`, the objects whose copies are decided already.
+        known: The copies that are decided already, by the `id` of the original.
         copy_tensor: Copies any other tensor.
         view_of: Gives the counterpart of a view of one of the known tensors, and otherwise ``None``.
     """
@@ -49,31 +49,33 @@ class Copier:
         self._known, self._copy_tensor, self._view_of = known, copy_tensor, view_of
         self._copies = dict(known)
         self._originals: list[Any] = []  # Kept alive, so that no other object takes their ids.
-        self._meetings: int | None = None  # Within `rebound`, how often a copied object has been met.
-        self._takes_notes = False
+        self._copies_found: int | None = None  # Within `rebound`, how often a copied object has been met.
+        self._hook_returns_nothing = False
 
     def __call__(self, value: Any) -> Any:
         if type(value) in IMMUTABLE:
             return value
         if id(value) in self._copies:
             result = self._copies[id(value)]
-            if self._meetings is not None and result is not value:
-                self._meetings += 1
+            if self._copies_found is not None and result is not value:
+                self._copies_found += 1
             return result
-        before = self._meetings
+        before = self._copies_found
         result = type(value)() if type(value) in _CONTAINERS and not value else self._copy(value)
-        is_for_notes = before is not None and before == self._meetings and (self._takes_notes or type(value) is list)
-        return self._remember(value, value if is_for_notes else result)
+        holds_the_hooks_results = (
+            before is not None and before == self._copies_found and (self._hook_returns_nothing or type(value) is list)
+        )
+        return self._remember(value, value if holds_the_hooks_results else result)
 
     def rebound(self, function: Any) -> Any:
         """A copy of a hook that still records its results in the user's own lists.
 
-        Its lists are shared, and so is all else that it holds if it returns nothing. What leads to something that has
-        been copied is copied even so.
+        The hook's lists are shared with the copy. If it returns nothing, so are its other objects. An object that
+        refers to a copied layer or tensor is always copied.
         """
-        self._meetings, self._takes_notes = 0, _returns_nothing(function)
+        self._copies_found, self._hook_returns_nothing = 0, _returns_nothing(function)
         result = self(function)
-        self._meetings, self._takes_notes = None, False
+        self._copies_found, self._hook_returns_nothing = None, False
         return result
 
     def _remember[T](self, original: object, result: T) -> T:
@@ -85,12 +87,12 @@ class Copier:
         if type(value) in weakref.ProxyTypes:  # First, since a proxy passes for an instance of any class.
             return weakref.proxy(self(value.__repr__.__self__)) if self._is_known(value.__repr__.__self__) else value
         match value:
-            case dict() if type(value) is dict:  # Each module has several, so they take the short way.
+            case dict() if type(value) is dict:  # Each module has several plain dicts, so they must be quick.
                 items = self._remember(value, dict[Any, Any]())
                 items.update({self(key): self(item) for key, item in value.items()})
                 return items
             case Tensor():
-                return value if self._takes_notes else self._copy_tensor(value)
+                return value if self._hook_returns_nothing else self._copy_tensor(value)
             case weakref.ref():
                 return weakref.ref(self(value())) if self._is_known(value()) else value
             case FunctionType():
@@ -149,7 +151,7 @@ class Copier:
         return array.copy()
 
     def _cell(self, cell: CellType) -> Any:
-        is_a_count = self._takes_notes and cell != CellType() and type(cell.cell_contents) in IMMUTABLE
+        is_a_count = self._hook_returns_nothing and cell != CellType() and type(cell.cell_contents) in IMMUTABLE
         return self._copies.get(id(cell)) or (cell if is_a_count else self._remember(cell, CellType()))
 
     def _object(self, value: Any) -> Any:
@@ -206,13 +208,13 @@ def _slots(kind: type) -> list[str]:
 
 
 def is_shared(value: object) -> bool:
-    """Whether `value` is a class, a lock, a file or the like, or has no attributes through which to reach a layer."""
+    """Whether replicas share `value`: a class, a lock, a file, or an object that has no attributes to copy."""
     return _is_shared_class(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(1024)
 def _is_shared_class(kind: type) -> bool:
-    if issubclass(kind, type) or any(base.__name__ in _SURROUNDINGS for base in kind.__mro__):
+    if issubclass(kind, type) or any(base.__name__ in _NOT_PART_OF_A_MODEL for base in kind.__mro__):
         return True
     if issubclass(kind, nn.Module | dict | list | set | deque | SimpleNamespace | Namespace):
         return False

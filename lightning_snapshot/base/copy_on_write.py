@@ -44,7 +44,7 @@ class Alias(Tensor):
 
     @property
     def data(self) -> Tensor:
-        """The usual way to write to a parameter, and so a reason to copy. torch's compiler uses it to read."""
+        """Copy first, since `.data` is the usual way to write to a parameter. torch's compiler only reads it."""
         caller: Any = inspect.currentframe()
         is_the_compiler = caller.f_back.f_globals.get("__name__", "").startswith("torch._")
         return _DATA.__get__(self if is_the_compiler else self.own())  # type: ignore[no-any-return]
@@ -89,7 +89,7 @@ class ParameterAlias(Alias, nn.Parameter):
 
 
 class CopyOnWrite(ParameterAlias):
-    """Also takes its copy when a layer detaches or indexes it, which may lead to a write, as for `max_norm`."""
+    """An alias that also copies its values when a layer detaches or indexes it, as `max_norm` does to write."""
 
     def detach(self) -> Tensor:
         return Tensor.detach(self.own() if _is_inside_a_layer() else self)
@@ -103,15 +103,15 @@ def alias_class(tensor: Tensor) -> type[Alias]:
     return ParameterAlias if isinstance(tensor, nn.Parameter) else Alias
 
 
-def copy_together(tensor: Tensor, companions: Iterable[Tensor]) -> None:
-    """When the alias `tensor` takes its copy, have `companions` take theirs."""
+def copy_along_with(tensor: Tensor, companions: Iterable[Tensor]) -> None:
+    """When the alias `tensor` copies its values, have `companions` copy theirs too."""
     vars(tensor)[_COMPANIONS] = list(companions)
 
 
 def is_edited(tensor: Tensor, *, unless_known: bool = False) -> bool:
-    """Whether an alias took its copy for the user, and not for a layer that was running.
+    """Whether the user has written to an alias. A write by a running layer does not count.
 
-    `unless_known` is the answer for a tensor that has taken no copy, such as one that never was an alias.
+    `unless_known` is the answer for a tensor with no record of this, such as one that never was an alias.
     """
     return bool(vars(tensor).get(_EDITED, unless_known))
 
@@ -125,10 +125,10 @@ def _is_inside_a_layer() -> bool:
     return False
 
 
-def _copying_first(name: str) -> Callable[..., Any]:
+def _method_that_copies_first(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self.own(), name)(*args, **kwargs)
 
 
 _IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")} - _KEEP_THE_VALUES
 for _name in (*_IN_PLACE, *(f"__{name}__" for name in _OPERATORS)):
-    setattr(Alias, _name, _copying_first(_name))
+    setattr(Alias, _name, _method_that_copies_first(_name))

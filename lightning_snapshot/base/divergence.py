@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_snapshot.base.names import listed
-from lightning_snapshot.base.tensors import is_fractional, is_plain
+from lightning_snapshot.base.tensors import is_float_or_complex, is_plain
 
 
 def not_finite(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -15,7 +15,7 @@ def not_finite(state: Mapping[str, Any]) -> dict[str, Tensor]:
     tensors = {
         key: each.detach()
         for key, each in state.items()
-        if is_plain(each) and is_fractional(each) and each.itemsize > 1 and not each.is_meta
+        if is_plain(each) and is_float_or_complex(each) and each.itemsize > 1 and not each.is_meta
     }
     # The sum is the quick test, but it can overflow.
     return {key: each for key, each in tensors.items() if not (math.isfinite(abs(each.sum())) or each.isfinite().all())}
@@ -27,7 +27,7 @@ def diverged(label: str, names: Collection[str]) -> str:
 
 
 class Divergence:
-    """Looks at several snapshots of one model, one at a time.
+    """Finds the diverged ones among several snapshots of one model, which it is given one at a time.
 
     A snapshot has diverged if a weight has a NaN, or if a tensor has more values that are not finite than in another.
 
@@ -46,13 +46,13 @@ class Divergence:
         self._counts: list[tuple[str, dict[str, int]]] = []
 
     def add(self, label: str, state: Mapping[str, Any], weights: Collection[str]) -> None:
-        """Look at one snapshot. `weights` are the keys that are known to be trained."""
+        """Check one snapshot. `weights` are the keys that are known to be trained."""
         found = not_finite(state)
         self._refuse(label, [key for key, tensor in found.items() if key in weights and tensor.isnan().any()])
         self._counts.append((label, {key: int(tensor.isfinite().logical_not().sum()) for key, tensor in found.items()}))
 
     def finish(self) -> None:
-        """Raise if one of them has diverged."""
+        """Raise if a snapshot has more values that are not finite than another has in the same tensor."""
         for label, counts in self._counts:
             fewest = {key: min(others.get(key, 0) for _, others in self._counts) for key in counts}
             self._refuse(label, [key for key, count in counts.items() if count > fewest[key]])

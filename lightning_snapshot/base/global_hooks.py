@@ -1,4 +1,4 @@
-"""Hooks on all of torch's modules or optimizers, each of which serves one object for as long as that lives."""
+"""Removing a hook on all of torch's modules or optimizers when the object that needs it is gone."""
 
 import weakref
 
@@ -9,7 +9,7 @@ from lightning_snapshot.base.undo import Undo
 _orphans: list[RemovableHandle] = []
 
 
-def tie_to(owner: object, hook: RemovableHandle) -> Undo:
+def remove_with(owner: object, hook: RemovableHandle) -> Undo:
     """Have `hook` removed some time after `owner` is gone, and return a function that removes it now.
 
     The garbage collector may run while torch is looping over its hooks, and removing one then would end the user's

@@ -8,7 +8,7 @@ import torch
 
 from lightning_snapshot.base.divergence import Divergence
 from lightning_snapshot.base.names import STATISTICS, listed, renamed_like
-from lightning_snapshot.base.tensors import identity, is_fractional, wide
+from lightning_snapshot.base.tensors import identity, is_float_or_complex, sum_dtype
 
 _WEIGHTS = ("weight", "bias", *STATISTICS)
 
@@ -38,10 +38,10 @@ def mix(
 
 
 def _look_at(divergence: Divergence, label: str, state: Mapping[str, Any]) -> None:
-    """With no model to ask, names tell the weights. Any other lone number may be a threshold that is not set yet."""
+    """Check one state for divergence. Weights are known by name; any other scalar may be an unset threshold."""
     weights = {key for key in state if any(word in key.rpartition(".")[2] for word in _WEIGHTS)}
     looked_at = {
-        key: each for key, each in state.items() if key in weights or (is_fractional(each) and each.numel() > 1)
+        key: each for key, each in state.items() if key in weights or (is_float_or_complex(each) and each.numel() > 1)
     }
     divergence.add(label, looked_at, weights)
 
@@ -49,8 +49,8 @@ def _look_at(divergence: Divergence, label: str, state: Mapping[str, Any]) -> No
 def _mixed(
     newest: Mapping[str, Any], others: Iterable[tuple[str, Mapping[str, Any], float]], divergence: Divergence
 ) -> dict[str, Any]:
-    first_names = {identity(value): key for key, value in reversed(list(newest.items())) if is_fractional(value)}
-    sums = {key: torch.zeros_like(newest[key], dtype=wide(newest[key].dtype)) for key in first_names.values()}
+    first_names = {identity(value): key for key, value in reversed(list(newest.items())) if is_float_or_complex(value)}
+    sums = {key: torch.zeros_like(newest[key], dtype=sum_dtype(newest[key].dtype)) for key in first_names.values()}
     for label, state, coefficient in others:
         state = renamed_like(state, newest)
         misfits = sorted(state.keys() ^ newest.keys()) or [key for key in sums if state[key].shape != sums[key].shape]
@@ -65,6 +65,6 @@ def _mixed(
     for key, total in sums.items():
         sums[key] = total.nan_to_num_(0, 0, 0).add_(newest[key].detach()).to(newest[key].dtype)
     return {
-        key: sums[first_names[identity(value)]] if is_fractional(value) else copy.deepcopy(value)
+        key: sums[first_names[identity(value)]] if is_float_or_complex(value) else copy.deepcopy(value)
         for key, value in newest.items()
     }

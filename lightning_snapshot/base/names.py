@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-STATISTICS = ("running_mean", "running_var")  # What normalization layers call theirs.
-LABEL_KEYS = ("labels", "label", "targets", "target", "y")  # What batches call theirs.
+STATISTICS = ("running_mean", "running_var")  # The names of normalization layers' statistics.
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")  # The usual keys for the labels in a batch.
 NO_LABEL = -100  # The label that torch's and Hugging Face's losses ignore.
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
@@ -54,7 +54,7 @@ def renamed_like[T](state: Mapping[str, T], names: Iterable[str]) -> dict[str, T
 
 
 def listed(names: Iterable[object], limit: int = 6) -> str:
-    """A few names, for a message."""
+    """The first `limit` names joined by commas, and how many more there are."""
     texts = [str(name) for name in names]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more

@@ -19,7 +19,7 @@ foreach_norm = torch._foreach_norm
 # How often a tensor has been written in place, other than through `.data`.
 version = attrgetter("_version")
 
-# How many own a tensor: Python counts as one, and so does each view of it and each graph that has saved it.
+# How many references a tensor has: one for Python, one for each view, and one for each graph that has saved it.
 use_count = Tensor._use_count
 
 # A check of values that can be part of a compiled graph.

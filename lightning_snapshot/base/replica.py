@@ -1,4 +1,4 @@
-"""A replica: a model's code with other tensors."""
+"""Building a replica: a copy of a model's modules that has other tensors. Each module's copy is its twin."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
@@ -16,7 +16,7 @@ _USUALLY_EMPTY = private.MODULE_ATTRIBUTES - {*private.FORWARD_HOOKS}
 
 
 def layers_of(model: nn.Module) -> Layers:
-    """The model's own modules."""
+    """The model's modules, each under its `id`."""
     return {id(layer): layer for layer in model.modules()}
 
 
@@ -47,7 +47,9 @@ class TensorMap:
 
     def view_of(self, tensor: Tensor) -> Tensor | None:
         """If `tensor` is a view of one of the model's, the same view of the replica's."""
-        for original, twin in self._by_storage.get(tensor.untyped_storage().data_ptr(), ()) if is_plain(tensor) else ():
+        if not is_plain(tensor):
+            return None
+        for original, twin in self._by_storage.get(tensor.untyped_storage().data_ptr(), ()):
             offset = tensor.storage_offset() - original.storage_offset()
             if 0 <= offset < original.numel() and (tensor.dtype, twin.stride()) == (original.dtype, original.stride()):
                 return Tensor.detach(twin).as_strided(tensor.shape, tensor.stride(), twin.storage_offset() + offset)
@@ -68,7 +70,7 @@ def known_copies(layers: Layers, twins: Layers, tensors: TensorMap) -> dict[int,
 
 
 def is_cached_property(layer: nn.Module, name: str) -> bool:
-    """Whether this attribute is one that a replica computes for itself."""
+    """Whether this attribute is a `functools.cached_property`, which each replica computes for itself."""
     return name in _cached_properties(type(layer))  # type: ignore[arg-type]
 
 

@@ -22,7 +22,7 @@ class Slot(NamedTuple):
 
     @property
     def tensor(self) -> Any:
-        """What is there now, which may be ``None``."""
+        """The tensor in the slot now, or ``None``."""
         return self.holder.get(self.key)
 
 
@@ -39,7 +39,7 @@ def slots_of(model: nn.Module) -> list[Slot]:
 
 
 class Entries:
-    """Some entries of dicts. These are read on every step, so each loop is a `map` that stays in C."""
+    """Reads a fixed list of (dict, key) entries. It runs at every step, so each loop is a `map` that stays in C."""
 
     def __init__(self, entries: Iterable[tuple[dict[str, Any], str]]) -> None:
         entries = list(entries)
@@ -50,7 +50,7 @@ class Entries:
         return list(map(dict.get, self._holders, self._keys, repeat(missing), strict=False))
 
     def hold(self, objects: list[Any]) -> bool:
-        """Whether they hold these very objects."""
+        """Whether each entry's value is the object at the same position in `objects`."""
         try:
             return all(map(is_, map(getitem, self._holders, self._keys, strict=True), objects, strict=True))
         except KeyError:

@@ -14,8 +14,8 @@ from lightning_snapshot.base.private import is_batched
 _PLAIN = frozenset({Tensor, Parameter, Alias, ParameterAlias, CopyOnWrite})
 
 
-def is_fractional(value: object) -> bool:
-    """Whether `value` is a tensor whose average is of its own kind, unlike integers and bools."""
+def is_float_or_complex(value: object) -> bool:
+    """Whether `value` is a floating-point or complex tensor. Integers and bools cannot be averaged."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
@@ -25,24 +25,24 @@ def is_plain(value: Any) -> bool:
 
 
 def can_be_written(tensor: Tensor) -> bool:
-    """False for an expanded view, in which many elements are one place in memory."""
+    """Whether `tensor` can be written in place. An expanded view cannot, as its elements share memory."""
     return tensor.layout == torch.strided and (0 not in tensor.stride() or tensor.is_contiguous())
 
 
 def is_recording_python() -> bool:
-    """Whether a graph is being recorded from Python that really runs, as by torch.export."""
+    """Whether torch.export is recording a graph by running the Python code, without dynamo."""
     return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 
 def is_tracing() -> bool:
     """Whether a graph is being recorded in any way.
 
-    As a function of its own, this is still compiled, and so true, where torch.compile has given up on its caller.
+    This is a separate function so that torch.compile still compiles it after it has given up on the caller.
     """
     return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which to add up values of `dtype`: at least float32."""
     if dtype.is_complex:
         return torch.promote_types(dtype, torch.complex64)
@@ -57,7 +57,7 @@ def same(live: Tensor, stored: Tensor) -> bool:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are the same view of the same memory, as tied weights are."""
+    """A key that is equal for tensors that are the same view of the same memory, as tied weights are."""
     if tensor.layout != torch.strided or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

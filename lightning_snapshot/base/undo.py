@@ -1,4 +1,4 @@
-"""Temporary changes that return a function to take them back, since many must span two hooks."""
+"""Undoing temporary changes. Many begin in one hook and end in another, where a `with` block cannot serve."""
 
 import gc
 from collections.abc import Callable
@@ -11,7 +11,7 @@ def nothing_to_undo() -> None:
 
 
 def pause_garbage_collection() -> Undo:
-    """Stop the collector, which would go through all objects again and again while millions are being made."""
+    """Stop the garbage collector, which slows down making many objects. Returns a function that restarts it."""
     undo = gc.enable if gc.isenabled() else nothing_to_undo
     gc.disable()
     return undo

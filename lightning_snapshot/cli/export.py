@@ -34,11 +34,11 @@ def export(
     """Write one set of weights as a plain file. The arguments are the command's options."""
     output = files.locate(output)
     if files.is_folder(output) or not output.lower().endswith((".safetensors", ".pt", ".pth", ".bin")):
-        raise ValueError(f"The output {output} must be a file ending in .safetensors, .pt, .pth or .bin.")
+        raise ValueError(f"{output} cannot be the output. It must be a file ending in .safetensors, .pt, .pth or .bin.")
     if files.exists(output) and not force:
         raise FileExistsError(f"{output} exists. Choose another name, or add --force to replace it.")
     if (step is not None and sigma_rel is None) or (last is not None and which != "soup"):
-        raise ValueError("--step goes with --sigma-rel, and --last with --which soup.")
+        raise ValueError("An option would have no effect: --step goes with --sigma-rel, and --last with --which soup.")
     if sigma_rel is not None:
         state = reconstruct_ema(source, sigma_rel=sigma_rel, step=step, weights_only=weights_only)
     elif which == "soup":
@@ -65,9 +65,8 @@ def _submodule(state: dict[str, Any], prefix: str | None) -> dict[str, Any]:
     start = clean(prefix.strip().rstrip(".")) + "."
     inside = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
     if not inside:
-        raise ValueError(
-            f"No name starts with {start!r}. There are: {listed(dict.fromkeys(key.split('.')[0] for key in state))}."
-        )
+        prefixes = listed(dict.fromkeys(key.split(".")[0] for key in state))
+        raise ValueError(f"No name starts with {start!r}. There are: {prefixes}. Give --strip-prefix one of those.")
     return inside
 
 

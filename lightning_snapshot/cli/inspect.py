@@ -39,8 +39,8 @@ def inspect(path: str, *, weights_only: bool = True) -> None:
     if runs := [file for file in files_in(location) if name_of(file.snapshot.path) not in faulty]:
         header = runs[-1].header(weights_only=weights_only)
         lineage = [name_of(snapshot.path) for snapshot in runs[-1].lineage(header)]
-        title = "The folder reads as" + " an unfinished run" * (header.get("finished") is False)
-        _show(title, (name + " (missing)" * (name not in names) for name in lineage))
+        title = "The folder reads as an unfinished run" if header.get("finished") is False else "The folder reads as"
+        _show(title, (name if name in names else f"{name} (missing)" for name in lineage))
         faulty += [name for name in lineage if name not in names]
     if faulty:
         raise ValueError(f"These files are unreadable or missing: {listed(faulty)}. Restore them from a copy.")

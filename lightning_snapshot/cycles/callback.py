@@ -19,9 +19,10 @@ from lightning_snapshot.ema.callback import EMACallback
 from lightning_snapshot.storage.files import PathLike
 from lightning_snapshot.storage.snapshot import Snapshot
 from lightning_snapshot.training.callback import callbacks_of, join_saves
+from lightning_snapshot.training.clock import Clock
 from lightning_snapshot.training.recording import RecordingCallback
 from lightning_snapshot.training.sharded_saves import read_own_parts
-from lightning_snapshot.training.steps import Clock, chosen_optimizers
+from lightning_snapshot.training.steps import chosen_optimizers
 from lightning_snapshot.training.strategies import RankLayout
 
 
@@ -81,8 +82,8 @@ class SnapshotEnsembleCallback(RecordingCallback):
         self.start_step = arguments.steps_or_share("start_step", start_step)
         self.rewind = arguments.number("rewind", rewind, "[0, 1]")
         self.drive_lr = arguments.flag("drive_lr", drive_lr)
-        for name in () if self.drive_lr else ("max_lr", "min_lr", "warmup_steps"):
-            if getattr(self, name):
+        for name in ("max_lr", "min_lr", "warmup_steps"):
+            if getattr(self, name) and not self.drive_lr:
                 raise arguments.invalid(name, getattr(self, name), "left out with `drive_lr=False`, which sets no rate")
         self.keep_last = arguments.optional_count("keep_last", keep_last)
         self.source = arguments.choice("source", source, ("raw", "ema"))
@@ -96,7 +97,7 @@ class SnapshotEnsembleCallback(RecordingCallback):
 
     @property
     def snapshots(self) -> list[Snapshot]:
-        """The finished cycles' snapshots, oldest first. Every file is whole by the time that this returns."""
+        """The finished cycles' snapshots, oldest first. This waits until the last file has been written."""
         series = self._current()
         return series.snapshots if series else []
 
@@ -212,7 +213,7 @@ class SnapshotEnsembleCallback(RecordingCallback):
         }
         if self.drive_lr:
             own = peaks.own_peaks(trainer, optimizers)
-            own_peak = None if peaks.hides_its_rate(trainer, optimizers[0]) else own[0][0]
+            own_peak = None if peaks.is_rate_set_by_lambda(trainer, optimizers[0]) else own[0][0]
             progress |= {"peaks": own, "own_peak": own_peak, "ranges": []}
         return progress | {"base": frozen_fingerprints(trainer, self._layout, save_frozen=self.save_frozen)}
 

@@ -31,7 +31,7 @@ def _frozen(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def frozen_fingerprints(trainer: Trainer, layout: RankLayout, *, save_frozen: bool) -> Fingerprints:
-    """Check that the model can be saved, and note the frozen parameters that files may leave out. Collective."""
+    """Check that the model can be saved, and fingerprint the frozen parameters to leave out. Collective."""
     if save_frozen and layout.model_is_sharded:
         return {}
     state = plain_state_dict(layout.whole_state_dict(every_rank=False))
@@ -39,7 +39,7 @@ def frozen_fingerprints(trainer: Trainer, layout: RankLayout, *, save_frozen: bo
 
 
 def divergence_check(model: nn.Module) -> Callable[[dict[str, Any]], None]:
-    """A check of a snapshot's contents. A parameter that is infinite already is taken to be a mask."""
+    """A function that raises if a snapshot has diverged. A parameter that is infinite already counts as a mask."""
     parameters = cleaned(dict(model.named_parameters(remove_duplicate=False)))
     masks = set(not_finite(parameters))
 
@@ -57,7 +57,10 @@ def divergence_check(model: nn.Module) -> Callable[[dict[str, Any]], None]:
 
 
 def capture(trainer: Trainer, layout: RankLayout, base: Fingerprints, source: str) -> dict[str, Any] | None:
-    """A weights-only checkpoint that shares memory with the model, on the rank that writes. Collective.
+    """The contents of a snapshot, or ``None`` on a rank that does not write. Every rank must call this.
+
+    The tensors share memory with the model.
+
 
     Args:
         trainer: The Trainer.

@@ -24,7 +24,8 @@ def announce(
         count = cycles.finished(total)
         when = f"after steps {listed(map(cycles.end, range(1, count + 1)), 10)} ({count} cycles in {total} steps)"
     rate = f"the LR falling from {lrs[0]:g} to {lrs[1]:g} in each cycle" if lrs else "the module's own LR"
-    rank_zero_info(f"Snapshots {when}, with {rate}{f' and a rewind of {rewind:g}' * bool(rewind)}, into {folder}")
+    rewinding = f" and a rewind of {rewind:g}" if rewind else ""
+    rank_zero_info(f"Snapshots {when}, with {rate}{rewinding}, into {folder}")
     if (lrs or rewind) and any(is_a(callback, "EarlyStopping") for callback in callbacks_of(trainer)):
         rank_zero_warn(
             "EarlyStopping may end this run when a cycle restarts, because scores then get worse by design. "
@@ -60,7 +61,7 @@ def report(cycles: Cycles, total: int | None, done: int, kept: int) -> None:
     finished = cycles.finished(done)
     planned = cycles.planned(total)
     outcome = f"Training ended at step {done} with {finished}{f' of {planned}' if planned else ''} cycles finished"
-    message = f"{outcome} and {kept} snapshot{'s' * (kept != 1)} kept. An unfinished cycle gives none."
+    message = f"{outcome} and {kept} snapshot{'' if kept == 1 else 's'} kept. An unfinished cycle gives none."
     if finished < (planned or 1):
         rank_zero_warn(message)
     elif done != cycles.end(finished) or not planned:

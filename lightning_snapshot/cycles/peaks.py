@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR
 
 from lightning_snapshot.base.randomness import forked_randomness
-from lightning_snapshot.training.steps import Clock
+from lightning_snapshot.training.clock import Clock
 
 type Peaks = list[list[float]]
 
@@ -38,7 +38,7 @@ def own_peaks(trainer: Trainer, optimizers: Sequence[Optimizer]) -> Peaks:
     return peaks
 
 
-def hides_its_rate(trainer: Trainer, optimizer: Optimizer) -> bool:
+def is_rate_set_by_lambda(trainer: Trainer, optimizer: Optimizer) -> bool:
     """Whether the optimizer has ``lr=1``, and a LambdaLR gives the real rate."""
     schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
     parts = (part for scheduler in schedulers if scheduler.optimizer is optimizer for part in _parts(scheduler))
@@ -62,7 +62,7 @@ def scaled(peaks: Peaks, first: float) -> Peaks:
 
 
 def _parts(scheduler: Any) -> list[Any]:
-    """A scheduler, and all that it chains."""
+    """A scheduler and all the schedulers inside it, such as those of a `SequentialLR`."""
     parts = [part for value in vars(scheduler).values() if isinstance(value, list | tuple) for part in value]
     return [scheduler, *(member for part in parts if hasattr(part, "optimizer") for member in _parts(part))]
 
@@ -71,14 +71,14 @@ def _simulated_rates(trainer: Trainer, optimizer: Optimizer, configs: list[Any])
     """The rates of the rest of the run, from stepping copies of the schedulers on a dummy optimizer."""
     if not configs:
         return
-    stand_in = object.__new__(Optimizer)  # A wrapper's class might lead back to the real groups.
-    vars(stand_in).update(defaults=getattr(optimizer, "defaults", {}), state={})
-    groups = stand_in.param_groups = [
+    replacement = object.__new__(Optimizer)  # A wrapper's class might lead back to the real groups.
+    vars(replacement).update(defaults=getattr(optimizer, "defaults", {}), state={})
+    groups = replacement.param_groups = [
         {key: value if key == "params" else copy.deepcopy(value) for key, value in group.items()}
         for group in optimizer.param_groups
     ]
     surroundings = (trainer, vars(trainer).get("datamodule"), *trainer.lightning_module.modules())
-    shared = {id(each): each for each in surroundings} | {id(optimizer): stand_in}
+    shared = {id(each): each for each in surroundings} | {id(optimizer): replacement}
     shared |= {id(old): new for old, new in zip(optimizer.param_groups, groups, strict=True)}
     clock, is_manual = Clock.of(trainer), not trainer.lightning_module.automatic_optimization
     epoch = math.ceil(min(trainer.num_training_batches / trainer.accumulate_grad_batches, _HORIZON**2))
@@ -86,15 +86,15 @@ def _simulated_rates(trainer: Trainer, optimizer: Optimizer, configs: list[Any])
         (copy.deepcopy(each.scheduler, shared), each.frequency * (1 if is_manual or each.interval == "step" else epoch))
         for each in configs
     ]
-    # timm's schedulers, and others that need `lr_scheduler_step`, are told the position.
-    are_told = [_needs_an_argument(scheduler.step) for scheduler, _ in schedules]
+    # timm's schedulers, and others that need `lr_scheduler_step`, take the step as an argument.
+    take_the_step = [_needs_an_argument(scheduler.step) for scheduler, _ in schedules]
     start, stride = clock.now(trainer), math.gcd(*(interval for _, interval in schedules))
     yield [float(group["lr"]) for group in groups]
     for step in range((start // stride + 1) * stride, clock.total or start + _HORIZON, stride):
         try:
-            for (scheduler, interval), is_told in zip(schedules, are_told, strict=True):
+            for (scheduler, interval), takes_the_step in zip(schedules, take_the_step, strict=True):
                 if step % interval == 0:
-                    scheduler.step(*[step // interval] * is_told)
+                    scheduler.step(*([step // interval] if takes_the_step else []))
         except Exception:  # Past its end, a schedule may raise anything. The run would stop there too.
             return
         yield [float(group["lr"]) for group in groups]

@@ -6,14 +6,14 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_snapshot.cycles.schedule import Cycles
-from lightning_snapshot.training.steps import Clock
+from lightning_snapshot.training.clock import Clock
 
 
 class Position:
     """Counts the steps of one `fit`, and tells when a cycle is over.
 
     Attributes:
-        step: Steps done. It stands still during a batch, so that all its optimizers get the same learning rate.
+        step: Steps done. It does not change during a batch, so all optimizers get the same learning rate.
         finished: Cycles done.
     """
 
@@ -24,7 +24,7 @@ class Position:
         self._end = self.cycles.end(self.finished + 1)
 
     def end_batch(self) -> bool:
-        """Move on, and return whether this batch has finished a cycle."""
+        """Update `step`, and return whether this batch has finished a cycle."""
         self.step = self._clock.now(self._trainer)
         if self.step < self._end:
             return False

@@ -71,12 +71,12 @@ class LRController:
         self._apply()
 
     def start_batch(self) -> None:
-        """Take up any new optimizer, and set the rates."""
+        """Wrap any optimizer that has been added, and set the rates."""
         self._wrapper.refresh()
         self.set_rates()
 
     def stop(self) -> None:
-        """Leave the optimizers alone from now on."""
+        """Stop setting the optimizers' rates."""
         self._wrapper.stop()
 
     def _around_step(self, _: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ from lightning_snapshot.training.strategies import RankLayout
 
 
 class StartingWeights:
-    """What a run must remember in order to rewind.
+    """The state that rewinding needs, which goes into checkpoints.
 
     Attributes:
         values: On the host, each trained parameter as it was when the first cycle began.
@@ -36,7 +36,7 @@ class StartingWeights:
         self.toggled: set[str] = set(state["toggled"] if state else ())
 
     def state(self) -> dict[str, Any]:
-        """The stored form. Collective if it has to gather."""
+        """This state as plain data. Every rank must call this if the weights are sharded."""
         return {"values": self.values.to_save(), "rewinds": self.rewinds, "toggled": sorted(self.toggled)}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,7 +74,7 @@ class Rewinder:
             self._frozen = [parameter for parameter in self._parameters() if not parameter.requires_grad]
 
     def stop(self) -> None:
-        """Leave the optimizers alone from now on."""
+        """Stop intercepting the optimizers' steps."""
         self._wrapper.stop()
 
     def _around_step(self, _: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +117,7 @@ class Rewinder:
         return list(dict.fromkeys(weights[id(parameter)] for parameter in parameters))
 
     def _rewind(self) -> None:
-        """A parameter that is frozen now stays as it is, because it could not recover."""
+        """Move the trained parameters toward their starting values. A frozen one stays, as it could not recover."""
         starts, index = self._starts, self._index()
         trained = set(self._weights_of(list(filter(_trains, self._parameters())), index))
         weights = [each for each in index.weights if each in trained or not starts.toggled.isdisjoint(each.names)]

@@ -1,4 +1,4 @@
-"""`DistillationCallback`: when the ensemble joins a run, and when it leaves."""
+"""`DistillationCallback`: the hooks that attach an ensemble to a `fit`, and detach it afterwards."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -7,13 +7,13 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_snapshot.base import arguments
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.names import clean, modules_by_name
 from lightning_snapshot.distillation.padding import MaskFunction
 from lightning_snapshot.distillation.step import DistillingStep, Settings
 from lightning_snapshot.ensemble.core import Ensemble
 from lightning_snapshot.ensemble.module import SnapshotEnsembleModule
 from lightning_snapshot.training.callback import LeadingCallback, callbacks_of, log_when_due
-from lightning_snapshot.training.intercept import intercept
 
 
 class DistillationCallback(LeadingCallback):
@@ -72,7 +72,7 @@ class DistillationCallback(LeadingCallback):
         if self._undo is None:  # The Tuner calls this again, inside `fit`.
             self.ensemble.ensemble.refuse_to_train(pl_module)
             self._undo = ExitStack()
-            self._undo.enter_context(self.ensemble.ensemble.apart_from_the_model())
+            self._undo.enter_context(self.ensemble.ensemble.ignoring_the_model())
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
@@ -111,7 +111,7 @@ class DistillationCallback(LeadingCallback):
 
 
 def _targets_in(student: nn.Module, ensemble: Ensemble) -> dict[str, nn.Module]:
-    """The student's modules that stand for the ensemble's targets: the very same ones, or those of the same names."""
+    """The student's counterpart of each of the ensemble's targets: the same module, or the one of its name."""
     named, names = modules_by_name(student), {id(module): clean(name) for name, module in student.named_modules()}
     own = {name: names.get(id(target), name) for name, target in ensemble.targets.items()}
     if missing := [name for name in own.values() if name not in named]:

@@ -17,7 +17,7 @@ def edge_of(tensor: Tensor) -> Edge:
 
 
 def upstream(tensors: Iterable[Tensor], ends: Collection[Edge]) -> Iterator[Edge]:
-    """All that `tensors` were computed from, as far back as `ends`."""
+    """The edges of the graph that lead to `tensors`. The search stops at `ends`."""
     stack = [edge_of(tensor) for tensor in tensors if tensor.requires_grad]
     seen = set(stack)
     while stack:
@@ -44,6 +44,6 @@ class _Ignored(torch.autograd.Function):
 
 
 def ignored(loss: Tensor) -> Tensor:
-    """Zero, with no gradient to `loss` even if that is NaN. It stays in the graph, since DDP waits for its weights."""
+    """A zero that keeps `loss` in the graph but gives it no gradient. DDP waits for every weight in the graph."""
     zero: Tensor = _Ignored.apply(loss)
     return zero

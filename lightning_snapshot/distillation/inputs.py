@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from lightning_snapshot.base.later import LaterFlag
+from lightning_snapshot.base.async_flag import AsyncFlag
 from lightning_snapshot.base.structure import map_tensors, tensors_in
-from lightning_snapshot.base.tensors import identity, is_fractional
+from lightning_snapshot.base.tensors import identity, is_float_or_complex
 from lightning_snapshot.distillation.graph import Edge, depends_on_a_parameter, edge_of
 from lightning_snapshot.ensemble.carried import as_mean
 from lightning_snapshot.ensemble.inputs import Inputs
@@ -17,7 +17,7 @@ from lightning_snapshot.ensemble.per_member import PerMember
 
 
 class _State(NamedTuple):
-    """One of the student's outputs, which is kept so that no other tensor takes its memory, and the ensemble's."""
+    """An output of the student, and the ensemble's. The first is kept so that no tensor reuses its address."""
 
     student: Tensor
     teacher: Tensor
@@ -25,7 +25,7 @@ class _State(NamedTuple):
 
 
 class TeacherInputs:
-    """The ensemble gets the student's inputs, but its own recurrent state and features in place of the student's.
+    """Gives the ensemble the student's inputs, with the ensemble's own recurrent state and features in them.
 
     Attributes:
         passed_on: The student's outputs that have gone into a later call of this step.
@@ -35,7 +35,7 @@ class TeacherInputs:
         self._states: dict[Hashable, _State] = {}
         self._earlier: dict[Hashable, _State] = {}
         self._predictions: set[Edge] = set()
-        self._unchecked: list[tuple[str, LaterFlag]] = []
+        self._unchecked: list[tuple[str, AsyncFlag]] = []
         self.passed_on: set[Edge | None] = set()
 
     def end_step(self) -> None:
@@ -44,7 +44,7 @@ class TeacherInputs:
         self._states, self._predictions, self.passed_on = {}, set(), set()
 
     def note(self, student: Any, teacher: Any) -> None:
-        """Remember the outputs of a call, in case that they are passed back."""
+        """Remember the outputs of a call, in case the step passes them to a later call."""
         theirs, prediction = tensors_in(teacher), find_prediction(student)
         for path, tensor in tensors_in(student).items():
             edge = edge_of(tensor) if tensor.requires_grad else None
@@ -73,7 +73,7 @@ class TeacherInputs:
         for suspect in self._shaped_like_state(inputs, others, batch):
             # Only its values tell a fresh zero from state that was changed after `detach()`.
             if not suspect.is_cpu:
-                self._unchecked.append((target, LaterFlag(suspect.any())))
+                self._unchecked.append((target, AsyncFlag(suspect.any())))
             elif suspect.any():
                 _refuse(target)
         return result
@@ -88,7 +88,7 @@ class TeacherInputs:
     def _shaped_like_state(self, inputs: Inputs, others: list[Tensor], batch: Any) -> list[Tensor]:
         """The arguments after the first that have the shape of some state, and are not part of the batch."""
         shapes = {state.student.shape for state in (*self._states.values(), *self._earlier.values())}
-        if not (suspects := [each for each in others if each.shape in shapes and is_fractional(each)]):
+        if not (suspects := [each for each in others if each.shape in shapes and is_float_or_complex(each)]):
             return []
         data = [next(iter(tensors_in(inputs).values())), *tensors_in(batch).values()]
         memory = {tensor.untyped_storage().data_ptr() for tensor in data if tensor.layout == torch.strided}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.names import LABEL_KEYS, NO_LABEL
 from lightning_snapshot.base.structure import Path, tensors_in
-from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.tensors import is_float_or_complex
 from lightning_snapshot.distillation.graph import Edge, upstream
 from lightning_snapshot.ensemble.inputs import Inputs
 from lightning_snapshot.ensemble.outputs import is_named
@@ -51,10 +51,10 @@ class Padding:
         Args:
             values: The divergence at each position.
             over_classes: Whether it has been summed over classes. Otherwise its last dimension may hold features.
-            batch: The step's.
-            inputs: The call's.
-            loss: The module's own, whose `ignore_index` tells which label marks padding.
-            outputs: The student's outputs, where the search for that ends.
+            batch: The batch of this step.
+            inputs: The arguments of the target's call.
+            loss: The module's own loss, whose `ignore_index` tells which label marks padding.
+            outputs: The student's outputs. The search for `ignore_index` stops there.
         """
         if self._mask:
             return self._given(self._mask(batch), values)
@@ -64,14 +64,15 @@ class Padding:
         is_a_decoder = self._has_a_decoder or "decoder_input_ids" in named
         masks = _DECODER_MASKS if is_a_decoder else _DECODER_MASKS | _INPUT_MASKS
         marks = [_real(named[name], masks[name]) for name in masks if name in named and named[name].ndim == 2]
-        has_features = not over_classes and values.ndim == 2 and values.shape[1] == self._width
-        for mark in () if has_features else marks:
+        if not over_classes and values.ndim == 2 and values.shape[1] == self._width:
+            return None  # The second dimension holds the last layer's features, not positions.
+        for mark in marks:
             if (fitted := self._fitted(mark, values)) is not None:
                 return fitted
-        if has_features or (values.ndim < 2 and not marks):
+        if values.ndim < 2 and not marks:
             return None
         lengths = next((named[name] for name in _LENGTHS if name in named and not is_a_decoder), None)
-        if isinstance(lengths, Tensor) and lengths.ndim == 1 and values.ndim in (2, 3 - over_classes):
+        if isinstance(lengths, Tensor) and lengths.ndim == 1 and values.ndim in ((2,) if over_classes else (2, 3)):
             return self._within(lengths, values)
         self._refuse_unclear_masks(given | in_batch, values)
         labels = self._labels(in_batch, given, values)
@@ -89,7 +90,7 @@ class Padding:
         if mask is None:
             return None
         if isinstance(mask, Tensor) and mask.shape == values.shape[: mask.ndim]:
-            return _spread(mask.to(values.device) != 0, values)
+            return _broadcastable(mask.to(values.device) != 0, values)
         found = tuple(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
         raise ValueError(
             f"`mask` gave {found}, which is not the start of the output's shape, {tuple(values.shape)}. "
@@ -97,20 +98,20 @@ class Padding:
         )
 
     def _fitted(self, mark: Tensor, values: Tensor) -> Tensor | None:
-        """`mark`, of shape (samples, positions), laid over `values`."""
+        """`mark`, of shape (samples, positions), reshaped to broadcast to `values`, or ``None`` if it does not fit."""
         mark, shape = mark.to(values.device), values.shape
         if values.ndim == 1:
             return mark.flatten() if mark.numel() == len(values) else None
         if mark.shape == shape[:2] or mark.T.shape == shape[:2]:
             if mark.shape[0] != mark.shape[1]:
                 self._is_time_major = mark.shape != shape[:2]
-            return _spread(mark.T if self._is_time_major else mark, values)
+            return _broadcastable(mark.T if self._is_time_major else mark, values)
         if mark.shape == (shape[0], shape[1] + 1):  # The step has cut off the last token, which is only a label.
-            return _spread(mark[:, :-1], values)
+            return _broadcastable(mark[:, :-1], values)
         return mark[:, None] if values.ndim == 3 and mark.shape == shape[::2] else None
 
     def _within(self, lengths: Tensor, values: Tensor) -> Tensor | None:
-        steps = values.shape[len(lengths) == len(values)]
+        steps = values.shape[1] if len(lengths) == len(values) else values.shape[0]
         return self._fitted(torch.arange(steps, device=values.device) < lengths.to(values.device)[:, None], values)
 
     def _refuse_unclear_masks(self, tensors: Mapping[Path, Tensor], values: Tensor) -> None:
@@ -121,12 +122,12 @@ class Padding:
                 raise ValueError(f"It is not clear whether {path[-1]!r} marks padding, and by which value. {_WAY_OUT}")
 
     def _labels(self, in_batch: Mapping[Path, Tensor], given: Mapping[Path, Tensor], values: Tensor) -> Tensor | None:
-        """The integer for each position: its label if there is one, and otherwise its input token."""
+        """An integer for each position: its label if the batch has labels, and otherwise its input token."""
         inputs = set(map(id, given.values()))
         candidates = [
             (not path or path[-1] not in LABEL_KEYS, id(tensor) in inputs, tensor)
             for path, tensor in (*in_batch.items(), *given.items())
-            if not is_fractional(tensor) and tensor.dtype != torch.bool and tensor.shape == values.shape
+            if not is_float_or_complex(tensor) and tensor.dtype != torch.bool and tensor.shape == values.shape
         ]
         return min(candidates, key=lambda each: each[:2])[2].to(values.device) if candidates else None
 
@@ -135,5 +136,5 @@ def _real(mask: Tensor, is_true_if_real: bool) -> Tensor:
     return mask != 0 if is_true_if_real else mask == 0  # torch's additive masks are 0 at real positions too.
 
 
-def _spread(mask: Tensor, values: Tensor) -> Tensor:
+def _broadcastable(mask: Tensor, values: Tensor) -> Tensor:
     return mask.reshape(*mask.shape, *[1] * (values.ndim - mask.ndim))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.distillation import graph
 from lightning_snapshot.distillation.inputs import TeacherInputs
@@ -18,13 +19,12 @@ from lightning_snapshot.distillation.padding import MaskFunction, Padding
 from lightning_snapshot.distillation.terms import Term, terms_of
 from lightning_snapshot.ensemble.core import Ensemble
 from lightning_snapshot.ensemble.inputs import Inputs
-from lightning_snapshot.training.intercept import intercept
 
 _CHECKED_STEPS = 3  # Looking for a negative variance waits for the device. In a later step, one gives a NaN loss.
 
 
 class Settings(NamedTuple):
-    """The user's arguments."""
+    """The callback's arguments, as they are at this step."""
 
     weight: float
     temperature: float
@@ -47,7 +47,7 @@ class DistillingStep(NotCopied):
         settings: Gives the user's arguments, which a schedule may change.
 
     Attributes:
-        divergence: That of the last step.
+        divergence: The divergence at the last step.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class DistillingStep(NotCopied):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _ask_ensemble(self, name: str, inputs: Inputs) -> Any:
-        dtype, default = self._ensemble.kind[1], torch.get_default_dtype()
+        dtype, default = self._ensemble.device_and_dtype[1], torch.get_default_dtype()
         own_dtype: Any = self._student.dtype
         inputs = self._inputs.of(inputs, self._batch, name, (own_dtype, dtype))
         merger = self._ensemble.merger.for_teaching(checks_values=self._steps < _CHECKED_STEPS)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent, Normal, OneHotCategorical
 
 from lightning_snapshot.base.structure import Path, leaves
-from lightning_snapshot.base.tensors import is_fractional, wide
+from lightning_snapshot.base.tensors import is_float_or_complex, sum_dtype
 from lightning_snapshot.distillation import divergence
 from lightning_snapshot.distillation.graph import Edge, edge_of
 from lightning_snapshot.ensemble.averaging import class_dimension
@@ -18,7 +18,7 @@ from lightning_snapshot.ensemble.outputs import find_prediction, gaussian_pair, 
 
 
 class Term(NamedTuple):
-    """One part of one call's output.
+    """The divergence for one part of one call's output.
 
     Attributes:
         edges: Where the student's tensors are in autograd's graph.
@@ -67,7 +67,7 @@ def _parts(output: Any) -> dict[Path, Any]:
     return {
         path: leaf
         for path, leaf in leaves(output)
-        if isinstance(leaf, Distribution) or (is_fractional(leaf) and leaf.ndim and not is_named(path, "loss"))
+        if isinstance(leaf, Distribution) or (is_float_or_complex(leaf) and leaf.ndim and not is_named(path, "loss"))
     }
 
 
@@ -79,9 +79,9 @@ def _prediction(output: Any, parts: Mapping[Path, Any]) -> Path | None:
 def _term(
     measure: Callable[..., Tensor], teacher: list[Tensor], student: list[Tensor], path: Path, *, is_wanted: bool = True
 ) -> Iterator[Term]:
-    """One term, unless the student's tensors have no gradient."""
+    """Yield one term, or none if the student's tensors have no gradient."""
     if edges := [edge_of(tensor) for tensor in student if tensor.requires_grad]:
-        copies = [tensor.to(wide(tensor.dtype), copy=True) for tensor in student]
+        copies = [tensor.to(sum_dtype(tensor.dtype), copy=True) for tensor in student]
         over_classes = getattr(measure, "func", None) is _softmax
         yield Term(edges, is_wanted, over_classes, partial(_measured, measure, teacher, copies, path))
 

@@ -1,4 +1,4 @@
-"""One average of one model, through training and the time between runs. It knows nothing of a Trainer."""
+"""One average of one model, during training and between runs. This does not depend on a Trainer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,9 +11,9 @@ from torch import nn
 from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.names import cleaned
 from lightning_snapshot.base.structure import map_tensors
-from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.tensors import is_float_or_complex
 from lightning_snapshot.ema.counters import Counters, UpdateRule
-from lightning_snapshot.ema.given import paired_by_name, refuse_another_models
+from lightning_snapshot.ema.given import paired_by_name, refuse_foreign_shadow
 from lightning_snapshot.ema.guards import OptimizerModes, restoring_buffers, without_gradients_to
 from lightning_snapshot.ema.shadow import Shadow
 from lightning_snapshot.ema.switch import OTHER, RAW, Held, Switch
@@ -30,16 +30,16 @@ class Average(NotCopied):
     Attributes:
         use: The set that is scored and shipped.
         key: Its name in checkpoints.
-        is_by_hand: Whether the user has set the shadow, so that it is kept whatever the model holds.
-        given: The argument of `set_average`, until there is a model to pair it with.
-        remainder: While there is no model, its state dict with ``None`` for each averaged tensor.
-        optimizer_modes: While an evaluation has displaced the raw weights, the optimizers' flags that go with them.
+        is_set_by_user: Whether the user gave the shadow's values. If so, new weights in the model do not restart it.
+        given: The state dict that `set_average` was given, kept until there is a model to match it to.
+        remainder: In a process that has no model, the model's state dict with ``None`` for each averaged tensor.
+        optimizer_modes: During an evaluation of the average, the optimizers' flags from before it began.
         is_saving: Whether a Trainer is writing a checkpoint.
     """
 
     def __init__(self, shadow: Shadow, use: Which = "raw", key: str = "") -> None:
         self.shadow, self.use, self.key, self.switch = shadow, use, key, Switch()
-        self.is_by_hand = self.is_saving = False
+        self.is_set_by_user = self.is_saving = False
         self.given: dict[str, Any] | None = None
         self.remainder: dict[str, Any] | None = None
         self.optimizer_modes: OptimizerModes | None = None
@@ -47,7 +47,7 @@ class Average(NotCopied):
 
     @property
     def model(self) -> nn.Module | None:
-        """The model, once there is one."""
+        """The model, or ``None`` until one is attached."""
         return self.switch.model
 
     def target(self, which: Which) -> Held:
@@ -62,7 +62,7 @@ class Average(NotCopied):
             self.switch = Switch(model, strategy, self.switch.raw, self.switch.holds)
         self.switch.strategy = strategy or self.switch.strategy
 
-    def adopt(self, model: nn.Module | None, strategy: Any = None) -> None:
+    def attach_if_it_fits(self, model: nn.Module | None, strategy: Any = None) -> None:
         """`attach`, unless the shadow belongs to another model or has none of this model's names."""
         if model is None or model is self.model or (self.model is not None and self.shadow.values):
             return
@@ -72,37 +72,41 @@ class Average(NotCopied):
             self.switch.raw, self.shadow.values = self.switch.raw.linked(index), self.shadow.values.linked(index)
 
     def pair_with_model(self) -> None:
-        """Match a shadow that the user has set to the model. Weights that are neither set become the raw ones."""
+        """Match a shadow that the user gave to the model's names, and find out which set the model holds.
+
+        If the model holds neither the raw weights nor the average, its weights become the raw ones.
+        """
         if self.model is not None and self.given is not None and next(self.model.parameters(), None) is not None:
             values = paired_by_name(self.given, RankLayout(self.model, self.switch.strategy), self.shadow.selection)
             self.shadow.load(self.shadow.counters, values)
             self.given = None
-        if self.model is not None and self.is_by_hand:
-            found = self.switch.found(self.shadow)
+        if self.model is not None and self.is_set_by_user:
+            found = self.switch.detect_held(self.shadow)
             if found is OTHER:
                 self.switch = Switch(self.model, self.switch.strategy)
             else:
                 self.switch.holds = found
 
     def continue_from(self, other: Average) -> None:
-        """Take over from an average whose run has ended."""
+        """Take the state of another average, whose run has ended."""
         self.shadow.load(other.shadow.counters, other.shadow.values, other.shadow.refreshed)
         holds = self.shadow if other.switch.holds is other.shadow else other.switch.holds
         self.switch = Switch(other.model, other.switch.strategy, other.switch.raw, holds)
-        self.is_by_hand, self.given, self._teacher, other._teacher = other.is_by_hand, other.given, other._teacher, None
+        self.is_set_by_user, self.given = other.is_set_by_user, other.given
+        self._teacher, other._teacher = other._teacher, None
 
     def set(self, state: Mapping[str, Any], counters: Counters) -> None:
         """Start from an average that was made elsewhere."""
         given = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), dict(state))
         if self.model is None or next(self.model.parameters(), None) is None:
-            self.given, self.remainder = given, {key: None if is_fractional(v) else v for key, v in given.items()}
-            values = WeightSet.of_whole({name: v for name, v in cleaned(given).items() if is_fractional(v)})
+            self.given, self.remainder = given, {key: None if is_float_or_complex(v) else v for key, v in given.items()}
+            values = WeightSet.of_whole({name: v for name, v in cleaned(given).items() if is_float_or_complex(v)})
         else:
             values = paired_by_name(given, RankLayout(self.model, self.switch.strategy), self.shadow.selection)
-            if self.switch.found() is not self.switch.holds:
+            if self.switch.detect_held() is not self.switch.holds:
                 self.switch = Switch(self.model, self.switch.strategy)
         self.shadow.load(counters, values)
-        self.is_by_hand = not self.switch.is_training
+        self.is_set_by_user = not self.switch.is_training
         if self.model is not None:
             self.switch.reload(self.shadow)
         if self.switch.is_training:
@@ -111,14 +115,14 @@ class Average(NotCopied):
 
     # Training
 
-    def found(self) -> Held:
-        """Which set the model holds. An average that is not the scored one counts as the user's own weights."""
-        return self.switch.found(*[self.shadow] * (self.use == "ema"))
+    def detect_held(self) -> Held:
+        """Which set the model holds. With ``use="raw"``, a model that holds the average counts as `OTHER`."""
+        return self.switch.detect_held(self.shadow) if self.use == "ema" else self.switch.detect_held()
 
     def return_to_raw(self) -> bool:
         """Between runs, put the raw weights back to train on. Returns False if the user has loaded others."""
         self.pair_with_model()
-        switch, found = self.switch, self.found()
+        switch, found = self.switch, self.detect_held()
         if isinstance(found, Shadow) and not switch.is_training:
             index = switch.index()
             buffers = [weight for weight in index.weights if weight.is_buffer]
@@ -131,25 +135,25 @@ class Average(NotCopied):
         return found is not OTHER
 
     def begin_training(self) -> None:
-        """Put the raw weights into the model, and share the switch of the run that trains it."""
+        """Put the raw weights into the model, and use the one switch that all the run's averages share."""
         assert self.model is not None
         if not self.switch.is_training and not self.return_to_raw():
             rank_zero_info("The model has been given other weights. They are kept, and the average restarts from them.")
             self.shadow.load(Counters(), WeightSet())
-        if self.is_by_hand:
+        if self.is_set_by_user:
             index = self.switch.index()
-            refuse_another_models(self.shadow.values.following(index), index)
-        self.switch, self.is_by_hand = Switch.for_training(self.model, self.switch.strategy), False
+            refuse_foreign_shadow(self.shadow.values.following(index), index)
+        self.switch, self.is_set_by_user = Switch.for_training(self.model, self.switch.strategy), False
 
     def start(self) -> None:
-        """Move the shadow with the steps from now on."""
+        """Start updating the shadow after each step."""
         assert self.model is not None
         self.shadow.follow(RankLayout(self.model, self.switch.strategy, shard=self.shadow.shard))
         self.update_teacher()
 
     @contextmanager
     def restarting(self) -> Iterator[None]:
-        """A block in which the raw weights jump. An average that had started begins again from the new ones."""
+        """A block in which the raw weights are replaced. An average that had started restarts from the new ones."""
         had_started = self.shadow.is_following
         self.shadow.forget()
         yield
@@ -157,12 +161,12 @@ class Average(NotCopied):
             self.start()
 
     def before_step(self) -> None:
-        """Prepare for a step of the optimizer."""
+        """Check that the model holds the raw weights, and start a shadow for each weight that has begun to train."""
         if self.switch.holds is not RAW:
             raise RuntimeError(
                 "An optimizer stepped while the model held its average. Step outside `averaged_weights()`."
             )
-        self.shadow.admit_new_weights()
+        self.shadow.start_new_weights()
 
     def take_step(self, rule: UpdateRule) -> None:
         """Count the step that the optimizer has taken, and update if that is due."""
@@ -173,7 +177,7 @@ class Average(NotCopied):
         """Replace the shadow's values that are not finite by the raw weights'."""
         self.shadow.confirm_last_step()  # This waits for the device anyway.
         if self.model is not None and self.shadow.values:
-            self.shadow.repair(self.switch.index(), self.switch.raw_apart())
+            self.shadow.repair(self.switch.index(), self.switch.displaced_raw())
 
     # Reading
 
@@ -189,13 +193,13 @@ class Average(NotCopied):
                 stack.enter_context(restoring_buffers(layout.model))
             elif which == "ema":
                 self.repair()  # It waits for the device, which a step must not.
-            stack.enter_context(switch.holding(self.shadow if which == "ema" else RAW, is_the_users=True))
+            stack.enter_context(switch.holding(self.shadow if which == "ema" else RAW, is_user_block=True))
             if which == "ema" and switch.is_training and torch.is_grad_enabled():
                 stack.enter_context(without_gradients_to(layout.model))
             yield
 
     def teacher(self) -> nn.Module:
-        """The model as the average."""
+        """The replica that `.module` returns, brought up to date."""
         if self._teacher is None or self._teacher.model is not self.model:
             self.pair_with_model()
             self.repair()
@@ -207,7 +211,7 @@ class Average(NotCopied):
         return self._teacher.module
 
     def update_teacher(self) -> None:
-        """Make the teacher, if there is one, catch up with changes of any kind."""
+        """Bring the teacher, if there is one, up to date with the shadow and with every attribute of the model."""
         if self._teacher and self._teacher.model is self.model:
             self._unsharded_model()
             self._teacher.follow(self.shadow, thoroughly=True)
@@ -224,7 +228,7 @@ class Average(NotCopied):
 
 
 def end_training(averages: list[Average], *, has_failed: bool) -> None:
-    """Take both sets of each average to the host, and leave the scored one in the model.
+    """Move both sets of each average to the host, and leave the scored set in the model.
 
     After a failure the raw weights stay in the model, and nothing here waits for another rank.
     """
@@ -236,9 +240,11 @@ def end_training(averages: list[Average], *, has_failed: bool) -> None:
         average.shadow.stop()
     for average in averages:
         average.switch.end_training([other.shadow for other in averages])
-    for average in () if has_failed else averages:
+    if has_failed:
+        return
+    for average in averages:
         average.pair_with_model()
-        if (target := average.target(average.use)) is not RAW and average.switch.found() is RAW:
+        if (target := average.target(average.use)) is not RAW and average.switch.detect_held() is RAW:
             average.switch.holds = RAW
             average.switch.put(target)
         average.update_teacher()

@@ -1,9 +1,9 @@
-"""`EMACallback`: when each thing happens to an average."""
+"""`EMACallback`: the Trainer's hooks, each of which calls the matching part of an `Average`."""
 
 import pickle
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal
@@ -97,7 +97,7 @@ class EMACallback(Averaging, LeadingCallback):
             raise ValueError("The Trainer has no EMACallback. Add one to its `callbacks`.")
         raise arguments.invalid("name", name, f"one of {listed(repr(callback.name) for callback in found)}")
 
-    # The timetable
+    # Hooks
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -110,7 +110,7 @@ class EMACallback(Averaging, LeadingCallback):
             if was_attached:
                 average.return_to_raw()  # Early, for a module that copies its weights while setting up.
         else:
-            average.adopt(pl_module, trainer.strategy)
+            average.attach_if_it_fits(pl_module, trainer.strategy)
         self._end_run(trainer)
         if self is callbacks[0]:
             both = [callback._average for callback in callbacks if callback.validate_both]
@@ -172,17 +172,17 @@ class EMACallback(Averaging, LeadingCallback):
         return f"{AVERAGE_KEY}[{self.name}]" if self.name else AVERAGE_KEY
 
     def state_dict(self) -> dict[str, Any]:
-        # For a checkpoint, `save_checkpoint` adds only what the rest of it lacks.
+        # During a save, `save_checkpoint` writes a smaller state, without the tensors that `state_dict` has.
         return {} if self._average.is_saving else state.standalone(self._current())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state.load_standalone(self._current(), state_dict, by_hand=True)
+        state.load_standalone(self._current(), state_dict, set_by_user=True)
 
     def __getstate__(self) -> dict[str, Any]:
         average = self._current()
-        in_a_block = bool(get_spawning_popen() and average.model and Switch.in_a_users_block(average.model))
+        in_a_block = bool(get_spawning_popen() and average.model and Switch.of_user_block(average.model))
         transient: dict[str, Any] = {"_updater": None, "_runs": {}, "_was_sent_in_a_block": in_a_block}
-        # As bytes, since for a worker torch would share each tensor through a file that closes when the copy is freed.
+        # Pickled here: for a worker, torch would share each tensor through a file that closes when the copy is freed.
         return {**vars(self), **transient, "_average": pickle.dumps(state.portable(average))}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -190,7 +190,7 @@ class EMACallback(Averaging, LeadingCallback):
         self._average = self._new_average()
         state.load_portable(self._average, pickle.loads(attributes["_average"]))
 
-    # The rest
+    # Helpers
 
     @property
     def _order(self) -> int:
@@ -198,7 +198,7 @@ class EMACallback(Averaging, LeadingCallback):
 
     @property
     def _logged_name(self) -> str:
-        """MLflow allows few characters, and keeps each name as a file, so it cannot have both "a" and "a/b"."""
+        """The name under which the decay is logged. MLflow allows few characters, and not both "a" and "a/b"."""
         return re.sub(r"[^\w.-]+", "_", f"ema_decay_{self.name}") if self.name else "ema_decay"
 
     def _around_save(self, trainer: Trainer, save: Callable[[], None]) -> None:
@@ -219,9 +219,11 @@ class EMACallback(Averaging, LeadingCallback):
 
     def _with_model(self) -> Average:
         """The current average, attached to its model. After `ddp_spawn`, that is found through the Trainer."""
-        for trainer in self._launching_trainers() if self._current().model is None else ():
-            for average in averages_in_trainer(trainer) if self._average.model is None else ():
-                average.adopt(trainer.lightning_module)
+        if self._current().model is None:
+            for trainer in self._parent_trainers():
+                if self._average.model is None:
+                    for average in averages_in_trainer(trainer):
+                        average.attach_if_it_fits(trainer.lightning_module)
         return self._average
 
     def _is_in_a_step(self) -> bool:
@@ -232,7 +234,7 @@ class EMACallback(Averaging, LeadingCallback):
             self._average.continue_from(predecessor._current())
 
     def _refuse_to_fit_in_a_block(self, model: LightningModule) -> None:
-        if self._was_sent_in_a_block or Switch.in_a_users_block(model):
+        if self._was_sent_in_a_block or Switch.of_user_block(model):
             raise RuntimeError(
                 "`fit` cannot run inside `raw_weights()` or `averaged_weights()`, whose end would undo it. "
                 "Call it outside the block: it goes on from the raw weights by itself."
@@ -244,7 +246,7 @@ class EMACallback(Averaging, LeadingCallback):
             run.is_fit, callbacks = False, _callbacks_in(trainer)
             for callback in callbacks:
                 updater, callback._updater = callback._updater, None
-                with suppress(*[Exception] * has_failed):  # It must not hide the first, nor stop a checkpoint.
+                with suppress(Exception) if has_failed else nullcontext():  # A second error must not hide the first.
                     if updater:
                         updater.stop()
             end_training([callback._average for callback in callbacks], has_failed=has_failed)

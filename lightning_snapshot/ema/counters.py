@@ -1,4 +1,4 @@
-"""How far an average has come, and by how much it moves next."""
+"""The counters of an average, and the rule that gives each step's decay."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ class Counters(NamedTuple):
         steps: Applied steps, those before `start_step` included; ``None`` until training starts.
         start_at: The attempted step that a fractional `start_step` stands for.
         averaged_steps: Applied steps since the shadow started.
-        updates: Times that the shadow has moved.
-        pending_decay: The product of the decays of the steps since then.
+        updates: How many times the shadow has been updated.
+        pending_decay: The product of the decays of the steps since the last update.
         epochs: Epochs finished since the shadow started.
         trainer_epoch: The Trainer's epoch when `epochs` was last brought up to date.
         skips_warmup: Whether the average was given by `set_average`.
@@ -35,7 +35,7 @@ class Counters(NamedTuple):
 
 
 class UpdateRule(NamedTuple):
-    """When, and by how much, the shadow moves. The fields are the user's arguments."""
+    """Decides when the shadow is updated, and with which decay. The fields are the user's arguments."""
 
     decay: float | Schedule
     warmup: str | None

@@ -31,7 +31,7 @@ def power_exponent(sigma_rel: float) -> float:
 
 
 class _Named:
-    """Prints and compares by its arguments. Not a dataclass, which LightningCLI would not take by class path."""
+    """A schedule that prints and compares by its arguments. LightningCLI cannot take a dataclass by class path."""
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value}" for name, value in vars(self).items() if name[0] != "_")

@@ -34,10 +34,10 @@ def has_hooks(trainer: Trainer) -> bool:
 
 
 class EditWatch:
-    """Watches one evaluation, in which the model holds `shadow`.
+    """Finds the edits that hooks make during one evaluation, in which the model holds `shadow`.
 
-    A forward pass is an evaluation step, or a call of a layer from a hook. What it writes through `.data` shows only
-    in the values, so those are compared around the first pass of each kind. For the others, version counters do.
+    Writes by a forward pass are allowed. A forward pass is an evaluation step, or a hook's call of a layer. Version
+    counters show most of its writes. Those through `.data` need checksums, taken around the first pass of each kind.
     """
 
     def __init__(self, switch: Switch, shadow: Shadow) -> None:
@@ -72,11 +72,11 @@ class EditWatch:
         self._watch_calls()
 
     def edits(self) -> WeightSet:
-        """Raise for what hooks have left changed in averaged parameters, and return such changes to buffers."""
+        """Raise if a hook has left an averaged parameter changed. Return the buffers that hooks have changed."""
         with unmerged(self._model):
             index = self._switch.index()
             weights = [weight for weight in index.weights if not weight.is_statistic]
-            # The shadow follows a weight that is resized, so the raw values have to tell of that.
+            # A resized weight's shadow restarts in the new shape, so only the raw values show that it was resized.
             displaced = self._switch.raw
             resized = [w for w in weights if w.name in displaced and not displaced[w.name].fits(w)]
             changed = resized + self._shadow.shipped(index).differing(weights, self._rounding)
@@ -136,7 +136,7 @@ class EditWatch:
         ]
 
     def _note_rounding(self) -> None:
-        """Allow for the lowest precision that the weights have had, since a hook may lower it for a while."""
+        """Note the lowest precision that the weights have had. A hook may convert them down and back, which rounds."""
         dtypes = {weight.tensor.dtype for weight in self._averaged() if weight.tensor.is_floating_point()}
         self._rounding = max({self._rounding, *dtypes}, key=lambda dtype: torch.finfo(dtype).eps)
 

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_snapshot.base.atomic import atomically
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.modes import unmerged
 from lightning_snapshot.ema.average import Average
 from lightning_snapshot.ema.edits import EditWatch, has_hooks
@@ -14,7 +15,6 @@ from lightning_snapshot.ema.guards import OptimizerModes
 from lightning_snapshot.ema.shadow import Shadow
 from lightning_snapshot.ema.switch import Held, Switch
 from lightning_snapshot.ema.weights import WeightSet
-from lightning_snapshot.training.intercept import intercept
 from lightning_snapshot.training.strategies import remember_buffer_sync
 
 
@@ -23,7 +23,7 @@ class Evaluation:
 
     Args:
         trainer: The Trainer.
-        average: The average whose sets are in question.
+        average: The average whose raw or averaged weights are evaluated.
         peers: All the model's averages.
     """
 
@@ -38,9 +38,9 @@ class Evaluation:
         average.pair_with_model()
         switch, wanted = average.switch, target or average.target(average.use)
         with ExitStack() as stack:
-            if target or switch.would_score(wanted):
+            if target or switch.must_swap_to(wanted):
                 stack.enter_context(self._swapped(wanted))
-            elif isinstance(wanted, Shadow) and switch.holds is wanted and not Switch.in_a_users_block(switch.model):
+            elif isinstance(wanted, Shadow) and switch.holds is wanted and not Switch.of_user_block(switch.model):
                 stack.enter_context(self._noting_statistics(wanted, is_swapped=False))
             trainer = self._trainer
             step = "predict_step" if trainer.predicting else "test_step" if trainer.testing else "validation_step"
@@ -48,7 +48,7 @@ class Evaluation:
             result = loop()
         if average.use == "ema":
             with unmerged(self._trainer.lightning_module):
-                pass  # Layers that are still merged would be averaged as they are.
+                pass  # Unmerge what the evaluation has merged, or the next update would average the merged weights.
         for peer in self._peers:
             peer.update_teacher()
         return result
@@ -99,7 +99,7 @@ class Evaluation:
             nonlocal statistics
             refreshed = WeightSet.copied_from(statistics.differing(switch.index().weights), device=None)
             statistics = statistics.overlaid(refreshed)
-            if refreshed and switch.found(alone=True) is shadow:
+            if refreshed and switch.detect_held(alone=True) is shadow:
                 shadow.refreshed = shadow.refreshed.overlaid(refreshed if switch.is_training else refreshed.on_host())
 
         self._before_first_step.append(note_refreshed)

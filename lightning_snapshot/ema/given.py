@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_snapshot.base.names import clean, listed, renamed_like
 from lightning_snapshot.base.slots import slots_of
-from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.tensors import is_float_or_complex
 from lightning_snapshot.ema.index import TensorIndex
 from lightning_snapshot.ema.selection import Selection
 from lightning_snapshot.ema.weights import WeightSet
@@ -13,9 +13,9 @@ from lightning_snapshot.training.strategies import RankLayout
 
 
 def paired_by_name(state: Mapping[str, Any], layout: RankLayout, selection: Selection) -> WeightSet:
-    """The tensors of `state` that belong in the shadow. Every parameter that trains must be there."""
+    """The tensors of `state` that belong in the shadow. Raises unless every trained parameter is there."""
     index, names = TensorIndex(layout, selection), [slot.name for slot in slots_of(layout.model)]
-    tensors = {clean(name): value for name, value in renamed_like(state, names).items() if is_fractional(value)}
+    tensors = {clean(name): value for name, value in renamed_like(state, names).items() if is_float_or_complex(value)}
     given = WeightSet.of_whole(tensors).linked(index)
     faults = {
         "lacks": [w.name for w in index.weights if w.name not in given and w.trains and not w.is_buffer],
@@ -34,8 +34,8 @@ def paired_by_name(state: Mapping[str, Any], layout: RankLayout, selection: Sele
     return given.only([*(weight for weight in index.weights if weight.trains), *changed])
 
 
-def refuse_another_models(shadow: WeightSet, index: TensorIndex) -> None:
-    """Raise if none of a loaded shadow fits the model, since all of it would start again in silence."""
+def refuse_foreign_shadow(shadow: WeightSet, index: TensorIndex) -> None:
+    """Raise if no tensor of a loaded shadow fits the model. The average would otherwise restart silently."""
     if shadow and index.weights and not shadow.matched(index.weights):
         raise ValueError(
             f"The loaded average does not fit {type(index.layout.model).__name__}: it has {listed(shadow)}, and the "

@@ -58,8 +58,8 @@ def without_gradients_to(model: nn.Module) -> Iterator[None]:
 class OptimizerModes:
     """The flags in optimizers' param groups, as they were when the raw weights were set aside.
 
-    A schedule-free optimizer moves the weights for evaluation, and notes in a flag that it has. If it has moved the
-    average, the flag is not true of the raw weights.
+    A schedule-free optimizer changes the weights for evaluation, and records that in a flag. If it changed the
+    average instead, the flag must be reset before the raw weights are saved or trained.
     """
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
@@ -67,6 +67,6 @@ class OptimizerModes:
         self._flags = [(group, {key: flag for key, flag in group.items() if type(flag) is bool}) for group in groups]
 
     def restore(self) -> None:
-        """Set the flags as they were."""
+        """Reset the flags to their recorded values."""
         for group, flags in self._flags:
             group.update(flags)

@@ -1,4 +1,4 @@
-"""A model's tensors as they are now, by name."""
+"""An index of a model's tensors by name, and a check of whether it is still up to date."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from lightning_snapshot.base import private
 from lightning_snapshot.base.names import STATISTICS
 from lightning_snapshot.base.slots import ModelWatch, Slot, slots_of
-from lightning_snapshot.base.tensors import identity, is_fractional
+from lightning_snapshot.base.tensors import identity, is_float_or_complex
 from lightning_snapshot.ema.selection import Selection
 from lightning_snapshot.training.parts import Part
 from lightning_snapshot.training.strategies import RankLayout
@@ -42,7 +42,7 @@ class Weight:
 
 
 class TensorIndex:
-    """The weights in `selection`, frozen ones included. With none, every fractional parameter and saved buffer."""
+    """The weights that `selection` accepts, frozen or not. With no selection, all parameters and saved buffers."""
 
     @torch.inference_mode(False)
     def __init__(self, layout: RankLayout, selection: Selection | None = None) -> None:
@@ -77,7 +77,7 @@ def _weights(layout: RankLayout, slots: list[Slot]) -> list[Weight]:
         tensor, is_buffer = slot.tensor, slot.is_buffer
         if tensor is None or is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             continue
-        if is_buffer or is_fractional(tensor):
+        if is_buffer or is_float_or_complex(tensor):
             tie = id(tensor) if layout.model_is_sharded else identity(tensor)
             if tie not in weights:
                 is_statistic = is_buffer and slot.key in (*STATISTICS, "num_batches_tracked")

@@ -106,7 +106,7 @@ class Averaging(NotCopied, ABC):
 
     @abstractmethod
     def _current(self) -> Average:
-        """The average, with any step that has just been taken."""
+        """The average, after it has counted any step that has just ended."""
 
     @abstractmethod
     def _is_in_a_step(self) -> bool:

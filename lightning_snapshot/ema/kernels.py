@@ -17,7 +17,7 @@ _SMALL = 4096
 
 
 class Pair(NamedTuple):
-    """A tensor that is stored apart from the model, and the model's own that it stands for."""
+    """A stored tensor, such as a shadow, and the model's tensor that it belongs to."""
 
     stored: Tensor
     live: Tensor
@@ -49,7 +49,7 @@ def _by_kind(pairs: Iterable[Pair]) -> list[list[Pair]]:
 
 
 def _batches(pairs: list[Pair]) -> Iterator[list[Pair]]:
-    """Runs of chunks that together fit the chunk size."""
+    """Consecutive groups of `pairs`, each with no more elements than the chunk size."""
     batch: list[Pair] = []
     size = 0
     for pair in pairs:
@@ -83,15 +83,19 @@ class Lerp:
             converts = (shadow.dtype, shadow.device) != (live.dtype, live.device)
             scratch = shadow.new_empty(_scratch_size(kind if converts else small))
             gathered = live.new_empty(_scratch_size(small)) if converts else scratch
-            for batch in _batches(small) if small else ():
-                flat, lives = _pack(batch), [pair.live.view(-1) for pair in batch]
-                staged, out = scratch[: len(flat)], gathered[: len(flat)]
-                calls: Calls = [_joining(lives, out), *[partial(staged.copy_, out)] * converts]
-                self._staged.append((calls, flat, staged))
-            for chunk in (chunk for pair in large for chunk in _chunks(pair)) if converts else ():
-                staged = scratch[: chunk.live.numel()].view(chunk.live.shape)
-                self._staged.append(([partial(staged.copy_, chunk.live)], chunk.stored, staged))
-            if large and not converts:
+            if small:
+                for batch in _batches(small):
+                    flat, lives = _pack(batch), [pair.live.view(-1) for pair in batch]
+                    staged, out = scratch[: len(flat)], gathered[: len(flat)]
+                    calls: Calls = [_joining(lives, out)]
+                    if converts:
+                        calls.append(partial(staged.copy_, out))
+                    self._staged.append((calls, flat, staged))
+            if converts:
+                for chunk in (chunk for pair in large for chunk in _chunks(pair)):
+                    staged = scratch[: chunk.live.numel()].view(chunk.live.shape)
+                    self._staged.append(([partial(staged.copy_, chunk.live)], chunk.stored, staged))
+            elif large:
                 self._direct.append(([pair.stored for pair in large], [pair.live for pair in large]))
 
     def calls(self, weight: float, *, unless: Tensor | None = None) -> Calls:
@@ -119,8 +123,8 @@ def _joining(tensors: list[Tensor], out: Tensor) -> Callable[[], object]:
     if not out.is_cpu or any(type(tensor) is not Tensor or tensor.is_conj() for tensor in tensors):
         return partial(torch.cat, tensors, out=out)
     # `Tensor.numpy` would forbid resizing the model's tensors.
-    *arrays, room = (np.from_dlpack(_as_bytes(tensor)) for tensor in (*tensors, out))
-    return partial(np.concatenate, arrays, out=room)
+    *arrays, destination = (np.from_dlpack(_as_bytes(tensor)) for tensor in (*tensors, out))
+    return partial(np.concatenate, arrays, out=destination)
 
 
 def _as_bytes(flat: Tensor) -> Tensor:
@@ -145,7 +149,7 @@ def copy_calls(pairs: Iterable[Pair], *, to_live: bool) -> Calls:
 
 
 def _read(findings: list[Tensor | bool]) -> list[bool]:
-    """Booleans that may be on devices, with one wait for each device."""
+    """Bring booleans to the host, with one wait for each device."""
     on_device = defaultdict(list)
     for finding in findings:
         if isinstance(finding, Tensor):
@@ -155,11 +159,11 @@ def _read(findings: list[Tensor | bool]) -> list[bool]:
 
 
 def differ(pairs: Iterable[Pair], rounding: torch.dtype | None = None) -> list[bool]:
-    """Whether each live tensor is other than what loading the stored one would give. NaN equals NaN.
+    """For each pair, whether the live tensor differs from the stored one in the live dtype. NaN equals NaN.
 
     Args:
         pairs: The tensors.
-        rounding: Overlook what adding and subtracting in this dtype could leave behind.
+        rounding: Ignore differences as small as the rounding errors of this dtype.
     """
     return _read([_differs(stored.to(live), live, rounding) for stored, live in pairs])
 
@@ -175,7 +179,7 @@ def _differs(stored: Tensor, live: Tensor, rounding: torch.dtype | None) -> Tens
 
 
 def maybe_not_finite(tensors: list[Tensor]) -> list[Tensor]:
-    """Those that hold a NaN or an infinity, and perhaps some whose values are merely huge."""
+    """The tensors whose norm is not finite: all with a NaN or an infinity, and perhaps some with huge values."""
     result = []
     for kind in _by_kind(Pair(tensor, tensor) for tensor in tensors):
         group = [pair.stored for pair in kind]
@@ -186,7 +190,7 @@ def maybe_not_finite(tensors: list[Tensor]) -> list[Tensor]:
 
 @torch.inference_mode()
 def repair(pair: Pair) -> None:
-    """Give the stored elements that are not finite the live values. A lerp makes a NaN even of two ``-inf``."""
+    """Replace the stored elements that are not finite by the live ones. A lerp makes a NaN even of two ``-inf``."""
     for stored, live in _chunks(pair):
         torch.where(stored.isfinite(), stored, live.to(stored), out=stored)
 

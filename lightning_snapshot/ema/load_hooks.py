@@ -22,16 +22,16 @@ def shallow_copy(checkpoint: Checkpoint) -> Checkpoint:
 
 
 class LoadHooks:
-    """One checkpoint on its way through a module's `on_load_checkpoint` and `load_state_dict`.
+    """Runs a module's `on_load_checkpoint` and `load_state_dict` on each set of weights in one checkpoint.
 
     Args:
         model: The module.
-        checkpoint: As it was read. If the module has a hook, that gets copies of the tensors in `names` to edit.
+        checkpoint: The checkpoint as read. If the module has a hook, the tensors in `names` are replaced by copies.
         names: The weights of which the checkpoint has a second set.
 
     Attributes:
         as_read: The checkpoint before the module saw it.
-        saved: Its state dict under clean names. FSDP has taken that out.
+        saved: Its state dict under clean names. Under FSDP it is empty.
     """
 
     def __init__(self, model: LightningModule, checkpoint: Checkpoint, names: set[str]) -> None:
@@ -47,13 +47,13 @@ class LoadHooks:
         }
 
     def have_changed(self, loaded: dict[str, Any], index: TensorIndex, names: set[str], shadow: Tensors) -> bool:
-        """Whether the weights `names` reached the model other than as they were when it was saved.
+        """Whether the module's hooks changed any of the weights `names` while loading them.
 
         Args:
             loaded: The state dict after `on_load_checkpoint`, under clean names.
             index: The model's weights, as loaded.
             names: The weights to look at.
-            shadow: What the model held of those that a hook rewrote as it was saved.
+            shadow: The values that the model had, for the weights that a save hook rewrote.
         """
         names = names & self._handed.keys()
         undone = WeightSet.of_whole({n: shadow[n] for n in names & shadow.keys() if not same(self.saved[n], shadow[n])})

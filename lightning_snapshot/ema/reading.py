@@ -17,7 +17,7 @@ from lightning_snapshot.ema.weights import Stored, WeightSet
 
 
 def complete_state_dict(average: Average, which: Which, device: str | None = None) -> dict[str, Any]:
-    """A copy, at the precision in which the set `which` is kept. Collective if anything is sharded."""
+    """A copy of the state dict with the set `which` in it, at that set's precision. Collective if sharded."""
     average.pair_with_model()
     switch, shadow, is_average = average.switch, average.shadow, average.target(which) is average.shadow
     if average.model is None and average.remainder is not None and (is_average or switch.raw):
@@ -32,7 +32,7 @@ def complete_state_dict(average: Average, which: Which, device: str | None = Non
     with unmerged(index.layout.model):
         if is_average:
             average.repair()
-        weights = switch.raw_apart().overlaid(shadow.shipped(index) if is_average else WeightSet())
+        weights = switch.displaced_raw().overlaid(shadow.shipped(index) if is_average else WeightSet())
         stored = dict(weights.matched(index.weights))
         state = index.layout.whole_state_dict(every_rank=True)
         names_by_key = names_in(state, index)
@@ -42,7 +42,7 @@ def complete_state_dict(average: Average, which: Which, device: str | None = Non
                 {key: weights[name] for key, name in names_by_key.items() if index.by_name[name] in stored},
                 device,
             )
-        # The module computes some of what it saves, so it has to do that from the wanted weights.
+        # Some saved tensors are computed from the weights, so the wanted weights have to be in the model.
         with switch.holding(average.target(which)):
             state = index.layout.whole_state_dict(every_rank=True)
             named = {key: weights[clean(key)] for key in state if clean(key) in weights}

@@ -22,7 +22,7 @@ class _Link(NamedTuple):
     slot: Slot
     twin: Tensor
     source: Tensor | None  # ``None`` stands for the model's own tensor.
-    kind: tuple[Any, ...]  # The model's tensor's, when the twin was made.
+    kind: tuple[Any, ...]  # The shape, dtype and device of the model's tensor when the twin was made.
 
 
 class ReplicaTensors:
@@ -32,7 +32,7 @@ class ReplicaTensors:
         slots: The model's slots.
         sources: By name, the values that take the place of the model's.
         holder_of: Gives the replica's dict that stands for a slot's.
-        earlier: The twins so far. They are kept if they still fit, as the user may have moved or converted them.
+        earlier: The previous twins. Those that still fit are kept, as the user may have moved or converted them.
 
     Attributes:
         map: Gives the twin of any tensor that the model holds.
@@ -105,7 +105,7 @@ class ReplicaTensors:
         return has_changed
 
     def outdate_graphs(self) -> None:
-        """Make autograd refuse the graphs that were built so far, since it cannot see that their sources change."""
+        """Make `backward` fail on the replica's earlier outputs. Autograd cannot see that the shadow has changed."""
         torch.autograd.graph.increment_version(self._tensors)
         self._versions = list(map(private.version, self._tensors))
 
@@ -170,7 +170,7 @@ def _twin(slot: Slot, source: Tensor | None, old: Any) -> Any:
 
 
 def _sharing(twin: Tensor, live: Tensor, source: Tensor | None) -> Tensor:
-    """`twin`, reading its source. If that has another dtype or device than `live`, it gets room for a copy."""
+    """Make `twin` share its source's memory, or give it memory for a copy if the dtype or device differs."""
     memory = live if source is None else source if _kind(source) == _kind(live) else torch.empty_like(live)
     CopyOnWrite.share(twin, memory)
     return twin

@@ -34,7 +34,7 @@ class Restoration:
             key = averages[0].key if count and averages[0].use == "ema" else ""
             self._states.setdefault(key, _from_lightning(checkpoint, count))
         self._shipped = next((key for key, state in self._states.items() if state["holds"] == "ema"), None)
-        self._block = Switch.in_a_users_block(self._model)
+        self._block = Switch.of_user_block(self._model)
         self._refuse_a_set_that_it_lacks(checkpoint)
         names = {*state[part] for state in self._states.values() for part in ("shadow", "raw")}
         self._hooks = LoadHooks(self._model, checkpoint, names)
@@ -42,7 +42,7 @@ class Restoration:
     def restore(self, checkpoint: Checkpoint) -> WeightSet:
         """Once the model is loaded, give the averages their state, and for `fit` put the raw weights in.
 
-        Returns those raw weights that the model has rounded.
+        Returns the raw weights that lost precision, because the model does not have its final dtype yet.
         """
         rounded = WeightSet()
         trainer, is_fitting = self._trainer, self._trainer.state.fn == "fit"
@@ -70,9 +70,9 @@ class Restoration:
                 average.shadow.load(
                     counters_in(state, "The checkpoint's average"), values, complete(refreshed, refreshed)
                 )
-                average.is_by_hand, average.given = False, None
+                average.is_set_by_user, average.given = False, None
                 checkpoint["callbacks"].pop(average.key, None)  # Or Lightning would copy it for `load_state_dict`.
-            elif not average.is_by_hand:
+            elif not average.is_set_by_user:
                 average.shadow.load(Counters(), WeightSet())
         holds: Held = RAW if self._shipped is None else OTHER
         holds = next((average.shadow for average in restored if average.key == self._shipped), holds)
@@ -103,7 +103,7 @@ class Restoration:
         names = {*tensors for tensors in sets.values()}
         if not hooks.have_changed(loaded, index, names, shipped["shadow"]):
             return sets
-        # A weight that the module renames cannot be traced, so each set takes every weight under a new name.
+        # A renamed weight cannot be matched to its old name, so each set takes all weights that have new names.
         new = {weight.name for weight in index.weights if weight.name not in hooks.saved and weight.trains}
         for key, tensors in sets.items():
             if tensors:

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_snapshot.base.atomic import atomically
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.modes import unmerged
 from lightning_snapshot.ema.average import Average
 from lightning_snapshot.ema.evaluation import Evaluation
@@ -15,7 +16,6 @@ from lightning_snapshot.ema.load_hooks import Checkpoint
 from lightning_snapshot.ema.restoring import Restoration
 from lightning_snapshot.ema.second_validation import SecondValidation
 from lightning_snapshot.ema.weights import WeightSet
-from lightning_snapshot.training.intercept import intercept
 from lightning_snapshot.training.sharded_saves import read_own_parts
 
 
@@ -44,29 +44,30 @@ class TrainerPatches:
         self._patches.callback(intercept(trainer.strategy, "load_model_state_dict", self._load))
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Give the averages their state from the checkpoint that the model has just loaded, and let go of that."""
+        """Restore the averages from the checkpoint that the model has just loaded, and free that checkpoint."""
         restoration, self._restoration = self._restoration, None
         if restoration:
             self._rounded = restoration.restore(checkpoint)
 
     def restore_precision(self) -> None:
-        """Put in again the raw weights that were rounded because the model did not have its final precision yet."""
+        """Load the raw weights again, if they were rounded because the model did not have its final dtype yet."""
         rounded, self._rounded = self._rounded, WeightSet()
         if rounded:
             atomically(rounded.write_calls(self._averages()[0].switch.index()))
 
     def end(self) -> None:
-        """Take the patches off."""
+        """Remove the patches from the Trainer."""
         self._patches.close()
 
     def _evaluate(self, is_in_fit: bool, run: Callable[[], Any]) -> Any:
         trainer, averages = self._trainer, self._averages()
         for average in averages:
-            average.adopt(trainer.lightning_module, trainer.strategy)
+            average.attach_if_it_fits(trainer.lightning_module, trainer.strategy)
         if not averages or averages[0].model is not trainer.lightning_module:
             return run()
-        for second in self._second if is_in_fit and not trainer.sanity_checking else ():
-            second.run(run, averages)
+        if is_in_fit and not trainer.sanity_checking:
+            for second in self._second:
+                second.run(run, averages)
         return Evaluation(trainer, averages[0], averages).run(run)
 
     def _read(self, read: Callable[..., Checkpoint], path: Any, **kwargs: Any) -> Checkpoint:

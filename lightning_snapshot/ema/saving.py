@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.modes import unmerged
 from lightning_snapshot.base.names import cleaned
 from lightning_snapshot.base.tensors import same
@@ -23,7 +24,6 @@ from lightning_snapshot.ema.switch import OTHER, Held, Switch
 from lightning_snapshot.ema.weights import pruned_like
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.formats import FORMAT, HEADER
-from lightning_snapshot.training.intercept import intercept
 
 
 def save_checkpoint(trainer: Trainer, averages: list[Average], save: Callable[[], None]) -> None:
@@ -34,7 +34,7 @@ def save_checkpoint(trainer: Trainer, averages: list[Average], save: Callable[[]
     """
     with ExitStack() as stack:
         for average in averages:
-            average.adopt(trainer.lightning_module, trainer.strategy)
+            average.attach_if_it_fits(trainer.lightning_module, trainer.strategy)
             stack.callback(setattr, average, "is_saving", average.is_saving)
             average.is_saving = True
         if averages := [average for average in averages if average.model is trainer.lightning_module]:
@@ -56,15 +56,15 @@ def _holding_the_scored_set(trainer: Trainer, averages: list[Average]) -> Iterat
     with ExitStack() as stack:
         if scored.use == "ema":
             stack.enter_context(unmerged(trainer.lightning_module))
-        swaps, outer = switch.would_score(target), [each.optimizer_modes for each in averages if each.optimizer_modes]
+        swaps, outer = switch.must_swap_to(target), [each.optimizer_modes for each in averages if each.optimizer_modes]
         if swaps or outer:
             stack.callback(OptimizerModes(trainer.optimizers).restore)
         for modes in outer:
             modes.restore()
         if swaps:
             stack.enter_context(switch.holding(target))
-        chosen = Switch.in_a_users_block(switch.model)
-        yield chosen.holds if chosen else scored.found()
+        chosen = Switch.of_user_block(switch.model)
+        yield chosen.holds if chosen else scored.detect_held()
 
 
 def _write(
@@ -74,9 +74,10 @@ def _write(
     checkpoint = args[0] if args else kwargs["checkpoint"]
     is_average = isinstance(held, Shadow) and held.counters.updates
     checkpoint[HEADER] = {"format": FORMAT, "weights": "ema" if is_average else "raw"}
-    for average in averages if "callbacks" in checkpoint else ():
-        state_dict = checkpoint.get("state_dict", {})
-        checkpoint["callbacks"][average.key] = _record(average, held, state_dict, trainer.is_global_zero)
+    if "callbacks" in checkpoint:
+        for average in averages:
+            state_dict = checkpoint.get("state_dict", {})
+            checkpoint["callbacks"][average.key] = _record(average, held, state_dict, trainer.is_global_zero)
     write(*args, **kwargs)
 
 
@@ -89,7 +90,7 @@ def _stream(write: Callable[..., None], /, checkpoint: dict[str, Any], path: Any
 
 
 def _record(average: Average, held: Held, state_dict: Mapping[str, Any], is_writer: bool) -> dict[str, Any]:
-    """What a checkpoint needs beside its `state_dict` to restore both sets, and no more. Collective."""
+    """The average's state for a checkpoint: only the tensors that `state_dict` lacks. Collective."""
     shadow, switch = average.shadow, average.switch
     if not shadow.values:
         return record(shadow.counters)
@@ -110,7 +111,7 @@ def _record(average: Average, held: Held, state_dict: Mapping[str, Any], is_writ
     if shadow.is_sharded:  # Every rank must gather the same tensors.
         lacking = index.layout.on_any_rank(weights, lacking)
     values = with_permanent_pruning(shadow.values.only(lacking).to_save(needed=is_writer), saved)
-    if not index.layout.model_is_sharded:  # A hook may have put in a mere copy.
+    if not index.layout.model_is_sharded:  # A hook may have replaced a tensor by an equal copy.
         values = {name: tensor for name, tensor in values.items() if not _is_exactly(saved.get(name), tensor)}
     displaced = switch.raw.only(
         weight for weight in index.weights if weight.is_statistic or weight.name in shadow.values

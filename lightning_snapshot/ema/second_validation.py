@@ -1,4 +1,4 @@
-"""`validate_both`: a validation of the set that is not scored, which leaves nothing behind but what it logs."""
+"""`validate_both`: an extra validation of the set that is not scored. Its only effect is what it logs."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_snapshot.base import private
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.names import is_a
 from lightning_snapshot.base.randomness import forked_randomness
 from lightning_snapshot.base.structure import map_tensors, tensors_in
@@ -18,7 +19,6 @@ from lightning_snapshot.ema.average import Average, Which
 from lightning_snapshot.ema.evaluation import Evaluation
 from lightning_snapshot.ema.guards import restoring_buffers
 from lightning_snapshot.training.callback import callbacks_of
-from lightning_snapshot.training.intercept import intercept
 
 _ACT_ONCE = ("Checkpoint", "EarlyStopping", "ModelPruning")
 
@@ -34,7 +34,7 @@ class SecondValidation:
         self._metrics: dict[str, _MetricState] = {}
 
     def run(self, run_loop: Callable[[], Any], peers: list[Average]) -> None:
-        """Validate, before the validation that counts."""
+        """Run the extra validation. The ordinary one follows it."""
         trainer, model = self._trainer, self._trainer.lightning_module
         loop = trainer.fit_loop.epoch_loop.val_loop
         loop.setup_data()
@@ -47,13 +47,14 @@ class SecondValidation:
             ):
                 stack.enter_context(block)
             for callback in callbacks_of(trainer):
-                for hook in ("on_validation_epoch_end", "on_validation_end") if is_a(callback, *_ACT_ONCE) else ():
-                    stack.callback(intercept(callback, hook, lambda *_, **__: None))
+                if is_a(callback, *_ACT_ONCE):
+                    for hook in ("on_validation_epoch_end", "on_validation_end"):
+                        stack.callback(intercept(callback, hook, lambda *_, **__: None))
             Evaluation(trainer, self._average, peers).run(run_loop, self._average.target(self._which))
 
     @contextmanager
     def _own_progress(self, loop: Any) -> Iterator[None]:
-        """A block in which the loop counts and logs apart, with a suffix on each name."""
+        """A block in which the loop has separate counters and results, and each logged name gets a suffix."""
         suffix, attributes, metrics = f"_{self._which}", dict(vars(loop)), dict(self._trainer.callback_metrics)
         results = type(attributes[private.RESULTS])(training=False)
         names: set[str] = set()
@@ -92,7 +93,7 @@ class SecondValidation:
 
     @contextmanager
     def _own_metrics(self, model: nn.Module) -> Iterator[None]:
-        """A block in which the module's metrics have this set's own state, so that a best so far stays apart."""
+        """A block in which the module's metrics have a separate state, so that each set has its own best so far."""
         scored = [(name, each, _state_of(each)) for name, each in model.named_modules() if isinstance(each, Metric)]
         copies: dict[int, Tensor] = {}  # The metrics of a collection share their tensors.
         for name, metric, state in scored:

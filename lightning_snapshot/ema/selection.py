@@ -8,12 +8,12 @@ from torch import nn
 from lightning_snapshot.base import private
 from lightning_snapshot.base.names import STATISTICS, clean, listed
 from lightning_snapshot.base.slots import Slot, slots_of
-from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.tensors import is_float_or_complex
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Parameters, normalization statistics and the buffers that `include` names, less what `exclude` names."""
+    """Selects parameters, normalization statistics and the buffers in `include`, except those in `exclude`."""
 
     statistics: bool
     include: tuple[str, ...]
@@ -41,7 +41,10 @@ class Selection:
             for pattern in patterns:
                 if not any(_matches(slot.name, (pattern,)) for slot in candidates):
                     names = listed(slot.name for slot in candidates) or "none"
-                    raise ValueError(f"`{argument}` pattern {pattern!r} matches no {kind}. The model has: {names}.")
+                    raise ValueError(
+                        f"`{argument}` pattern {pattern!r} matches no {kind}. The model has: {names}. "
+                        "Correct the pattern, or leave it out."
+                    )
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -50,4 +53,4 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _could_be_averaged(slot: Slot) -> bool:
-    return private.is_persistent(slot.module, slot.key) and (slot.tensor is None or is_fractional(slot.tensor))
+    return private.is_persistent(slot.module, slot.key) and (slot.tensor is None or is_float_or_complex(slot.tensor))

@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lightning_snapshot.base import arguments, private
-from lightning_snapshot.base.global_hooks import tie_to
+from lightning_snapshot.base.global_hooks import remove_with
+from lightning_snapshot.base.intercept import intercept, is_intercepted
 from lightning_snapshot.base.names import is_a
 from lightning_snapshot.base.undo import Undo, nothing_to_undo, until_undone
 from lightning_snapshot.ema import state
@@ -19,7 +20,6 @@ from lightning_snapshot.ema.average import Average
 from lightning_snapshot.ema.interface import Averaging
 from lightning_snapshot.ema.switch import RAW, Switch
 from lightning_snapshot.ema.weights import WeightSet
-from lightning_snapshot.training.intercept import intercept, is_intercepted
 from lightning_snapshot.training.strategies import remember_buffer_sync, unwrap
 
 
@@ -42,7 +42,7 @@ class EMA(Averaging):
         tensor([1.])
     """
 
-    _stop_waiting: Undo
+    _remove_load_hook: Undo
 
     def __init__(
         self,
@@ -75,8 +75,8 @@ class EMA(Averaging):
     def update(self) -> None:
         """Count one step of the optimizer, and move the shadow if that is due."""
         average = self._current()
-        self._stop_waiting()
-        self._stop_watching()
+        self._remove_load_hook()
+        self._remove_step_hook()
         average.before_step()
         average.shadow.has_step = True
         self._current()
@@ -95,16 +95,16 @@ class EMA(Averaging):
         """Go on from a `state_dict()`. The model's own may be loaded before or after."""
         average = self._current()
         raw = state.load_shadow(average, state_dict)
-        self._stop_waiting()
+        self._remove_load_hook()
         average.shadow.stop()
         average.switch.reload(average.shadow)
         if state_dict["holds"] == "ema" and raw and not self._restore_raw(raw):
             hook = self._model.register_load_state_dict_post_hook(partial(_after_loading, self, raw))
-            self._stop_waiting = hook.remove
+            self._remove_load_hook = hook.remove
         average.update_teacher()
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = dict.fromkeys(("_average", "_stop_waiting", "_stop_watching", "_ddp"))
+        transient = dict.fromkeys(("_average", "_remove_load_hook", "_remove_step_hook", "_ddp"))
         return {**vars(self), **transient, "_unloaded": self.state_dict()}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -114,13 +114,13 @@ class EMA(Averaging):
     def _prepare(self, unloaded: dict[str, Any] | None = None) -> None:
         self._average = Average(self._new_shadow())
         self._average.switch = Switch.for_training(self._model, None)
-        self._unloaded = unloaded  # A model that holds this object is not whole yet when this is unpickled.
-        self._stop_waiting, self._has_seen_a_step = nothing_to_undo, False
+        self._unloaded = unloaded  # Loaded at first use, since a model that holds this object is still being unpickled.
+        self._remove_load_hook, self._has_seen_a_step = nothing_to_undo, False
         hook = register_optimizer_step_pre_hook(partial(_before_a_step, weakref.ref(self)))
-        self._stop_watching = tie_to(self, hook)
+        self._remove_step_hook = remove_with(self, hook)
 
-    def _see_the_first_step(self, optimizer: Optimizer) -> None:
-        """Start from the weights that training starts from, which may have been loaded or broadcast since."""
+    def _restart_at_the_first_step(self, optimizer: Optimizer) -> None:
+        """Restart from the weights at the first step, which may have been loaded or broadcast since `__init__`."""
         trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if self._has_seen_a_step or trained.isdisjoint(map(id, self._model.parameters())):
             return
@@ -135,7 +135,7 @@ class EMA(Averaging):
         """If the model has loaded a save from inside `averaged_weights()`, give it the raw weights of that time."""
         shadow = self._average.shadow
         saved = Switch(self._model, None, raw, shadow)
-        if is_loaded := self._average.switch.holds is RAW and saved.found() is shadow:
+        if is_loaded := self._average.switch.holds is RAW and saved.detect_held() is shadow:
             saved.put(RAW)
         return is_loaded
 
@@ -163,11 +163,11 @@ def _after_loading(ema: EMA, raw: WeightSet, *_: object) -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_a_step(ema: weakref.ref[EMA], optimizer: Optimizer, *_: object) -> None:
     if alive := ema():
-        alive._see_the_first_step(optimizer)
+        alive._restart_at_the_first_step(optimizer)
 
 
 def _load_sharded(load: Callable[..., Any], /, path: Any, state: Any = None, **options: Any) -> Any:
-    """From a sharded checkpoint, Fabric puts an object's saved state in the object's place, and does not load it."""
+    """Load each `EMA` from a sharded checkpoint. Fabric would replace the object by its saved state."""
     emas = {key: value for key, value in state.items() if isinstance(value, EMA)} if isinstance(state, dict) else {}
     remainder = load(path, state, **options)
     for key, ema in emas.items():

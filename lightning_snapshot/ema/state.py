@@ -9,7 +9,7 @@ from lightning_snapshot.base.modes import unmerged
 from lightning_snapshot.base.names import clean
 from lightning_snapshot.ema.average import Average, Which
 from lightning_snapshot.ema.counters import Counters
-from lightning_snapshot.ema.given import refuse_another_models
+from lightning_snapshot.ema.given import refuse_foreign_shadow
 from lightning_snapshot.ema.switch import RAW, Switch
 from lightning_snapshot.ema.weights import WeightSet
 from lightning_snapshot.storage.formats import FORMAT, check_format, is_average_state
@@ -18,7 +18,7 @@ type Tensors = dict[str, Tensor]
 
 
 def record(counters: Counters, holds: Which = "raw", **sets: Tensors) -> dict[str, Any]:
-    """The stored form. `holds` says which set the model's own state dict had at the time."""
+    """An average's state as it is stored. `holds` says which set the model's state dict had at the time."""
     return {
         "format": FORMAT,
         "tally": counters._asdict(),
@@ -36,10 +36,10 @@ def counters_in(state: Mapping[str, Any], what: str) -> Counters:
 
 
 def standalone(average: Average, *, with_raw: bool = True) -> dict[str, Any]:
-    """A copy that needs no checkpoint around it. Without `with_raw`, it has raw values only if the model lacks them."""
+    """A complete copy of the state. Without `with_raw`, raw values are left out while the model holds them."""
     shadow, switch = average.shadow, average.switch
     average.repair()
-    raw = switch.raw_apart()
+    raw = switch.displaced_raw()
     if switch.model is not None and shadow.values and with_raw:
         with unmerged(switch.model):
             weights = [weight for weight in switch.index().weights if weight.name in shadow.values]
@@ -53,7 +53,7 @@ def standalone(average: Average, *, with_raw: bool = True) -> dict[str, Any]:
 
 
 def load_shadow(average: Average, state: Mapping[str, Any]) -> WeightSet:
-    """Give the shadow a copy of what `standalone` returned, and return a copy of the raw weights in it."""
+    """Load the shadow from a state that `standalone` made, and return a copy of that state's raw weights."""
     if not is_average_state(state):
         raise ValueError(
             "`load_state_dict` takes an average's `state_dict()`. Give a model's weights to `set_average`."
@@ -64,20 +64,20 @@ def load_shadow(average: Average, state: Mapping[str, Any]) -> WeightSet:
         for key in ("shadow", "refreshed", "raw")
     )
     if average.switch.is_training:
-        refuse_another_models(values, average.switch.index())
+        refuse_foreign_shadow(values, average.switch.index())
     average.shadow.load(counters, values, refreshed)
     average.given = None
     return raw
 
 
-def load_standalone(average: Average, state: Mapping[str, Any], *, by_hand: bool) -> None:
-    """The inverse of `standalone`. A shadow that the user loads `by_hand` is kept whatever the model holds."""
+def load_standalone(average: Average, state: Mapping[str, Any], *, set_by_user: bool) -> None:
+    """Load a state that `standalone` made. With `set_by_user`, it does not restart if the weights differ."""
     raw, switch = load_shadow(average, state), average.switch
-    if switch.is_training or Switch.in_a_users_block(switch.model):
+    if switch.is_training or Switch.of_user_block(switch.model):
         switch.reload(average.shadow)
     else:
         holds = average.shadow if state["holds"] == "ema" and raw else RAW
-        average.switch, average.is_by_hand = Switch(switch.model, switch.strategy, raw, holds), by_hand
+        average.switch, average.is_set_by_user = Switch(switch.model, switch.strategy, raw, holds), set_by_user
     average.update_teacher()
 
 
@@ -88,10 +88,10 @@ def portable(average: Average) -> dict[str, Any]:
         with unmerged(average.model):
             state = average.switch.index().layout.whole_state_dict(every_rank=True)
             rest = {key: None if clean(key) in average.shadow.values else value for key, value in state.items()}
-    return {**standalone(average), "remainder": rest, "by_hand": average.is_by_hand, "given": average.given}
+    return {**standalone(average), "remainder": rest, "set_by_user": average.is_set_by_user, "given": average.given}
 
 
 def load_portable(average: Average, state: Mapping[str, Any]) -> None:
-    """The inverse of `portable`."""
-    load_standalone(average, state, by_hand=state["by_hand"])
+    """Load a state that `portable` made."""
+    load_standalone(average, state, set_by_user=state["set_by_user"])
     average.remainder, average.given = state["remainder"], state["given"]

@@ -26,11 +26,11 @@ _SWITCHES: weakref.WeakSet[Switch] = weakref.WeakSet()
 
 @dataclass(eq=False)
 class _Block:
-    """What the model held before a block. With no `saved` values, the set `previous` is written again."""
+    """What the model held before a block. If `saved` is ``None``, the block ends by writing `previous` anew."""
 
     previous: Held
     saved: WeightSet | None
-    is_the_users: bool
+    is_user_block: bool
 
 
 class Switch:
@@ -40,9 +40,9 @@ class Switch:
     CUDA graphs with the old memory.
 
     Attributes:
-        holds: The set that was last put into the model. Between runs only `found` tells whether it is still there.
-        raw: During training, the raw values of whatever is displaced from the model. Between runs, when the user may
-            do anything to the model, those of every averaged weight, on the host.
+        holds: The set that was last put into the model. Between runs the user may replace it: ask `detect_held`.
+        raw: During training, the raw values of the weights that another set has replaced in the model. Between
+            runs, a copy on the host of the raw values of all averaged weights, since the user may change the model.
     """
 
     def __init__(
@@ -64,10 +64,10 @@ class Switch:
         return switch
 
     @staticmethod
-    def in_a_users_block(model: nn.Module | None) -> Switch | None:
-        """The switch with which the user has chosen the model's present weights, if there is one."""
+    def of_user_block(model: nn.Module | None) -> Switch | None:
+        """The model's switch that is inside `raw_weights()` or `averaged_weights()`, if there is one."""
         switches = (switch for switch in _SWITCHES if switch.model is model)
-        return next((switch for switch in switches if any(block.is_the_users for block in switch._blocks)), None)
+        return next((switch for switch in switches if any(block.is_user_block for block in switch._blocks)), None)
 
     def index(self) -> TensorIndex:
         """The model's weights. Between runs the index is not kept, since it would keep their old memory alive."""
@@ -80,12 +80,12 @@ class Switch:
         self._index = index if self.is_training or self._blocks else None
         return index
 
-    def raw_apart(self) -> WeightSet:
-        """The raw values that are stored apart, because the model does not hold them now."""
+    def displaced_raw(self) -> WeightSet:
+        """The raw values that the model does not hold now."""
         return WeightSet() if self.holds is RAW and self._blocks else self.raw
 
-    def found(self, *candidates: Shadow, alone: bool = False) -> Held:
-        """Which set the model holds. Collective if anything is sharded, unless this rank decides `alone`.
+    def detect_held(self, *candidates: Shadow, alone: bool = False) -> Held:
+        """Find out which set the model holds. If it is sharded every rank must call this, unless `alone` is set.
 
         Buffers do not count, since one forward pass in training mode would change them.
         """
@@ -102,26 +102,26 @@ class Switch:
                     expected.differing(parameters, torch.float32)
                 )
                 if not alone and (index.layout.is_sharded or any(stored.part for stored in expected.values())):
-                    differs = bool(index.layout.on_any_rank([held], [held] * differs))
+                    differs = bool(index.layout.on_any_rank([held], [held] if differs else []))
                 if not differs:
                     return held
         return OTHER
 
     def lacking_raw(self, index: TensorIndex) -> list[str]:
-        """The parameters that have replaced others of their layer since the raw values were set aside."""
+        """The names of parameters with no raw value: they replaced others while the raw weights were set aside."""
         gone = self.raw.keys() - index.by_name.keys()
         new = [weight.name for weight in index.weights if not weight.is_buffer and weight.name not in self.raw]
         layers = {name.partition("parametrizations.")[0].rpartition(".")[0] for name in gone}
         return [name for name in new if name.rpartition(".")[0] in layers and index.by_name[name].trains]
 
-    def would_score(self, target: Held) -> bool:
+    def must_swap_to(self, target: Held) -> bool:
         """Whether scoring or saving must first put `target` in. Weights that the user chose or loaded are kept."""
-        return self.holds is not target and not self.in_a_users_block(self.model) and self.found() is self.holds
+        return self.holds is not target and not self.of_user_block(self.model) and self.detect_held() is self.holds
 
     @contextmanager
-    def holding(self, target: Held, *, is_the_users: bool = False) -> Iterator[None]:
+    def holding(self, target: Held, *, is_user_block: bool = False) -> Iterator[None]:
         """A block in which the model holds `target`. Edits to the raw weights are kept, and others are dropped."""
-        block = self._enter(target, is_the_users)
+        block = self._enter(target, is_user_block)
         try:
             yield
         finally:
@@ -137,7 +137,7 @@ class Switch:
             self._put(index, target, values.following(index))
 
     def reload(self, shadow: Shadow) -> None:
-        """Replace the values of an average wherever the model holds it or would go back to it."""
+        """After `shadow` has got new values, put them in the model now or when a block ends, if it holds that set."""
         for block in self._blocks:
             if block.previous is shadow:
                 block.saved = None
@@ -168,17 +168,17 @@ class Switch:
     def _values_of(self, held: Held, index: TensorIndex) -> WeightSet:
         return held.shipped(index) if isinstance(held, Shadow) else self.raw if held is RAW else WeightSet()
 
-    def _enter(self, target: Held, is_the_users: bool) -> _Block:
+    def _enter(self, target: Held, is_user_block: bool) -> _Block:
         with unmerged(self.index().layout.model):
             is_known = self.is_training or bool(self._blocks)
-            block = _Block(self.holds, WeightSet(), is_the_users)
-            if self.holds is RAW and self.found() is OTHER:
+            block = _Block(self.holds, WeightSet(), is_user_block)
+            if self.holds is RAW and self.detect_held() is OTHER:
                 self.holds = OTHER
             self._blocks.append(block)
             index = self.index()
             if self.holds is not RAW:
                 block.saved = WeightSet.copied_from(weight for weight in index.weights if weight.name in self.raw)
-            if not (is_known and self.holds is target):  # A write would come between a module's paired edits.
+            if not (is_known and self.holds is target):  # Writing again could undo half of a module's paired edit.
                 self.put(target)
         return block
 
@@ -201,22 +201,22 @@ class Switch:
         affected = [w for w in index.weights if w.name in values or w.is_statistic] if target is not RAW else []
         aside, copies = self._set_aside([weight for weight in affected if weight.name not in raw], target)
         raw = raw.overlaid(aside)
-        # Gathering a sharded average can fail halfway. By then the raw weights count as displaced.
+        # Gathering a sharded average can fail halfway, so the raw weights are marked as set aside before it starts.
         meanwhile = assignment(self, raw=raw, holds=self.holds if target is RAW else target)
         afterwards = assignment(self, raw=raw.only(affected) if self.is_training else raw, holds=target)
         atomically([*copies, meanwhile, *displaced.overlaid(values).write_calls(index), afterwards])
 
     def _set_aside(self, weights: list[Weight], target: Held) -> tuple[WeightSet, Calls]:
         device = "cpu" if not self.is_training else target.device if isinstance(target, Shadow) else None
-        # Fresh host memory costs more than the copy. A device's allocator does this by itself, and needs the room.
+        # Reuse host memory, as allocating costs more than the copy. A device's allocator reuses memory by itself.
         spare = self._spare if self.is_training and self.holds is RAW else {}
         pairs = []
         for weight in weights:
-            live, room = weight.part.live, spare.get(weight.name)
-            if room is None or (room.shape, room.dtype) != (live.shape, live.dtype):
-                room = torch.empty_like(live, device=device)
-                if room.is_cpu:
-                    spare[weight.name] = room
-            pairs.append(Pair(room, live))
+            live, destination = weight.part.live, spare.get(weight.name)
+            if destination is None or (destination.shape, destination.dtype) != (live.shape, live.dtype):
+                destination = torch.empty_like(live, device=device)
+                if destination.is_cpu:
+                    spare[weight.name] = destination
+            pairs.append(Pair(destination, live))
         aside = WeightSet.of(zip(weights, (pair.stored for pair in pairs), strict=True))
         return aside, copy_calls(pairs, to_live=False)

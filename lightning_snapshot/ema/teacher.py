@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from lightning_snapshot.base import private
-from lightning_snapshot.base.global_hooks import tie_to
+from lightning_snapshot.base.global_hooks import remove_with
 from lightning_snapshot.ema.shadow import Shadow
 from lightning_snapshot.ema.tracking import TrackingReplica
 from lightning_snapshot.ema.weights import WeightSet
 
 
 class _Placeholder(nn.Module):
-    """Is registered as a module's child in place of the teacher, since torch must register something."""
+    """The child that torch registers in place of the teacher, since its hook must return a module."""
 
 
 class Teacher:
@@ -32,7 +32,7 @@ class Teacher:
         self._placeholders: list[tuple[nn.Module, str]] = []
         self._replica, self._version = TrackingReplica(model, self._sources_in(shadow)), shadow.version
         on_assignment: Any = partial(_on_assignment, weakref.ref(self))
-        tie_to(self, register_module_module_registration_hook(on_assignment))
+        remove_with(self, register_module_module_registration_hook(on_assignment))
 
     @property
     def module(self) -> nn.Module:
@@ -44,7 +44,7 @@ class Teacher:
         return self._replica.is_outdated()
 
     def follow(self, shadow: Shadow, *, thoroughly: bool = False) -> None:
-        """Catch up with the shadow and the model."""
+        """Bring the replica up to date with the shadow and the model."""
         while self._placeholders:
             parent, name = self._placeholders.pop()
             children = private.own_children(parent)

@@ -21,7 +21,7 @@ _DELETED = sentinel("_DELETED")
 
 
 class _Layer(NamedTuple):
-    """One of the model's modules and the replica's. `copied` is what each attribute held when it was copied."""
+    """One of the model's modules, and its twin. `copied` has each attribute's contents when it was copied."""
 
     original: nn.Module
     twin: nn.Module
@@ -52,10 +52,10 @@ class TrackingReplica:
         return self._watch.has_changed()
 
     def follow(self, sources: Mapping[str, Tensor], *, has_moved: bool = False, thoroughly: bool = False) -> None:
-        """Take the present values of `sources`, and whatever else has changed on the model.
+        """Copy the present values of `sources`, and whatever else has changed on the model.
 
         Args:
-            sources: Passing the same mapping as last time is quick.
+            sources: The tensors, by name. Passing the same mapping as last time is quick.
             has_moved: Whether their values have changed. That ends the user's edits to the replica's weights, and
                 makes it an error to differentiate what it has computed so far.
             thoroughly: Whether to look at every attribute, not only at layers, tensors, numbers and strings.
@@ -79,7 +79,7 @@ class TrackingReplica:
             self._update()
 
     def _forget_attributes(self) -> None:
-        """Have them copied again. Merging an adapter changes a frozen weight, and with it flags and submodules."""
+        """Make the next build copy all attributes. Merging an adapter changes flags and submodules too."""
         for layer in self._layers.values():
             for name in layer.copied.keys() - (private.MODULE_ATTRIBUTES - {private.CHILDREN}):
                 del layer.copied[name]
@@ -122,7 +122,7 @@ class TrackingReplica:
         return Copier(modules | self._tensors.map.by_id, self._tensors.map, self._tensors.map.view_of)
 
     def _copy_plain_values(self) -> None:
-        """Follow numbers and flags, such as a temperature that a schedule sets. A cache that fills is left behind."""
+        """Copy changed numbers and flags, such as a scheduled temperature. A cache that was filled is not copied."""
         now = self._plain_values.read(missing=_DELETED)
         for index in compress(count(), map(is_not, now, self._plain_objects, strict=True)):
             ((_, twin, copied), name), value = self._plain_names[index], now[index]
@@ -138,7 +138,7 @@ def _blank(module: nn.Module) -> _Layer:
 
 
 def _copy_attribute(layer: _Layer, name: str, copier: Copier) -> None:
-    """Copy an attribute that has changed on the model. The replica keeps what it has made of the others."""
+    """Copy an attribute if it has changed on the model. Otherwise the replica keeps its own value."""
     original, twin, copied = layer
     if name not in vars(original) or is_cached_property(original, name):
         vars(twin).pop(name, None)

@@ -7,7 +7,8 @@ from lightning.pytorch import Trainer
 from lightning_snapshot.base.arguments import to_steps
 from lightning_snapshot.ema.average import Average
 from lightning_snapshot.ema.counters import UpdateRule
-from lightning_snapshot.training.steps import AppliedSteps, Clock
+from lightning_snapshot.training.clock import Clock
+from lightning_snapshot.training.steps import AppliedSteps
 
 
 class Updater:
@@ -49,14 +50,14 @@ class Updater:
             self._has_begun = True
         if self._shadow.counters.steps is None:
             self._count(steps=self._trainer.global_step)
-        self._see_epoch()
+        self._count_epochs()
         self._start_if_due()
 
     def stop(self) -> None:
-        """Count the step under way, and stop following the optimizers."""
+        """Count the current step, and stop intercepting the optimizers."""
         self.steps.wrapper.stop()
         self.steps.end_step()
-        self._see_epoch()
+        self._count_epochs()
 
     def _count(self, **changes: int | None) -> None:
         self._shadow.counters = self._shadow.counters._replace(**changes)  # type: ignore[arg-type]
@@ -65,8 +66,8 @@ class Updater:
         self._average.take_step(self._update_rule())
         self._start_if_due()
 
-    def _see_epoch(self) -> None:
-        """Follow the Trainer's epoch counter. Epoch hooks will not do: a resume can drop or repeat them."""
+    def _count_epochs(self) -> None:
+        """Count finished epochs from the Trainer's counter, since a resume can drop or repeat the epoch hooks."""
         counters, epoch = self._shadow.counters, self._trainer.current_epoch
         if epoch != counters.trainer_epoch:
             has_started = self._shadow.is_following or self._shadow.values

@@ -12,7 +12,7 @@ from lightning_snapshot.base.tensors import can_be_written, compact, identity
 from lightning_snapshot.ema import kernels
 from lightning_snapshot.ema.index import PRUNED, TensorIndex, Weight
 from lightning_snapshot.ema.kernels import Pair
-from lightning_snapshot.training.parts import Part, Share
+from lightning_snapshot.training.parts import Part, PartValues
 from lightning_snapshot.training.sharded_saves import is_saving_in_parts
 
 
@@ -20,9 +20,9 @@ class Stored(NamedTuple):
     """The values for one weight.
 
     Attributes:
-        values: The whole tensor, or this rank's share of it.
-        part: Which share, if it is one.
-        parameter: The model's parameter, by which it is known again under another name.
+        values: The whole tensor, or this rank's part of it.
+        part: Which part that is, or ``None`` for the whole tensor.
+        parameter: The model's parameter, so that these values can be found again if it is renamed.
     """
 
     values: Tensor
@@ -35,7 +35,7 @@ class Stored(NamedTuple):
         return cls(values, weight.part.spec, None if weight.is_buffer else weight.tensor)
 
     def whole(self) -> Tensor:
-        """The whole tensor. Collective if it is a share."""
+        """The whole tensor. Every rank must call this if it is sharded."""
         return self.part.gather(self.values) if self.part else self.values
 
     def fits(self, weight: Weight) -> bool:
@@ -43,7 +43,7 @@ class Stored(NamedTuple):
         return (self.part or self.values).shape == weight.part.shape
 
     def for_part(self, weight: Weight) -> Tensor:
-        """The values for this rank's part of `weight`. Collective if they are another share."""
+        """The values for this rank's part of `weight`. Collective if they are stored in other parts."""
         if type(self.part) is type(weight.part) and self.values.shape == weight.part.live.shape:
             return self.values
         return weight.part.cut(self.whole())
@@ -53,7 +53,7 @@ class Stored(NamedTuple):
         return compact(self.for_part(weight).cpu())
 
     def pair(self, weight: Weight, live: Tensor | None = None) -> Pair:
-        """The elements that this rank has both here and in `weight`, or in `live` as its values."""
+        """The stored and the live values of the elements that this rank has of both. `live` replaces the model's."""
         live = weight.part.live if live is None else live
         if self.part and not weight.part.spec:
             return Pair(self.values, self.part.cut(live))
@@ -65,7 +65,7 @@ class WeightSet(dict[str, Stored]):
 
     @classmethod
     def of(cls, entries: Iterable[tuple[Weight, Tensor]]) -> WeightSet:
-        """From values for this rank's parts of weights."""
+        """A set with these values for this rank's parts of these weights."""
         stored = [(weight, Stored.of(weight, values)) for weight, values in entries]
         return cls({name: entry for weight, entry in stored for name in weight.names})
 
@@ -75,13 +75,13 @@ class WeightSet(dict[str, Stored]):
         return cls.of((weight, weight.part.live.to(device, copy=True)) for weight in weights)
 
     @classmethod
-    def of_whole(cls, tensors: Mapping[str, Tensor | Share]) -> WeightSet:
-        """From whole tensors by name, or from this rank's shares out of a sharded checkpoint."""
+    def of_whole(cls, tensors: Mapping[str, Tensor | PartValues]) -> WeightSet:
+        """A set of whole tensors by name, or of this rank's parts from a sharded checkpoint."""
         ties: dict[Hashable, Stored] = {}
         return cls(
             {
                 name: ties.setdefault(id(each), Stored(each.values, each.part))
-                if isinstance(each, Share)
+                if isinstance(each, PartValues)
                 else ties.setdefault(identity(each), Stored(each))
                 for name, each in tensors.items()
             }
@@ -110,11 +110,13 @@ class WeightSet(dict[str, Stored]):
         return {name: tensors[id(stored)] for name, stored in self.items()} if needed else {}
 
     def to_save(self, *, needed: bool = True) -> dict[str, Any]:
-        """`whole`, but for a sharded checkpoint each share stays a `Share`, and nothing is gathered."""
+        """The tensors for a checkpoint: as from `whole`, but a sharded checkpoint gets `PartValues` ungathered."""
         if not is_saving_in_parts():
             return self.whole(needed=needed)
         distinct = self._distinct().items()
-        saved = {key: Share(each.values, each.part) if each.part else compact(each.values) for key, each in distinct}
+        saved = {
+            key: PartValues(each.values, each.part) if each.part else compact(each.values) for key, each in distinct
+        }
         return {name: saved[id(stored)] for name, stored in self.items()}
 
     def following(self, index: TensorIndex) -> WeightSet:
@@ -138,7 +140,7 @@ class WeightSet(dict[str, Stored]):
         return self if result.keys() == self.keys() else result
 
     def linked(self, index: TensorIndex) -> WeightSet:
-        """This set, with the model's ties, and able to follow its parameters to other names."""
+        """This set, tied as the model's weights are, and with each entry's `parameter` set."""
         result = WeightSet(self)
         for weight in index.weights:
             if stored := next(filter(None, map(self.get, weight.names)), None):
@@ -159,7 +161,7 @@ class WeightSet(dict[str, Stored]):
         return [weight for weight in weights if weight not in equal]
 
     def write_calls(self, index: TensorIndex) -> Calls:
-        """The calls that put these values into the model. They are collective if they have to gather."""
+        """The calls that copy these values into the model. Every rank must make them if the set is sharded."""
         pairs: list[Pair] = []
         gathering: Calls = []
         for weight, stored in self.matched(index.weights):
@@ -178,5 +180,5 @@ def _gather_into(live: Tensor, stored: Stored) -> None:
 
 
 def pruned_like(values: Tensor, pruned: Tensor) -> Tensor:
-    """`values` with the zeros of `pruned`, which are all that is left of a mask that has been made permanent."""
+    """`values` with zeros wherever `pruned` has them. Once pruning is permanent, those are the only record of it."""
     return values.masked_fill(pruned.to(values.device) == 0, 0)

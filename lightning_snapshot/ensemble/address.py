@@ -19,7 +19,7 @@ class Address(NamedTuple):
     Attributes:
         layer: The module's key.
         path: The keys that lead from the module to a container. An object counts as the dict of its attributes.
-        key: A key of that container if it is a dict. Otherwise an index, which stands for the items from there on.
+        key: For a dict, a key. For a list, an index that stands for all the items from there on.
     """
 
     layer: int
@@ -28,7 +28,7 @@ class Address(NamedTuple):
 
     @property
     def attribute(self) -> str:
-        """The name under which the module has it, or has what holds it."""
+        """The name of the module's attribute, parameter or buffer that this address is in."""
         return str(self.path[0] if self.path and not self.is_a_tensor_slot else self.key)
 
     @property
@@ -52,19 +52,19 @@ class Address(NamedTuple):
         return holder
 
     def read(self, layers: Layers) -> Any:
-        """What `layers` has there, which may be `ABSENT`."""
+        """The value at this address in `layers`, or `ABSENT`."""
         holder = self.holder(layers)
         if isinstance(holder, dict):
             return dict.get(holder, self.key, ABSENT)
         return holder[self.key :] if isinstance(holder, list | tuple) else holder if holder is ABSENT else list(holder)
 
     def write(self, layers: Layers, value: Any) -> None:
-        """Put `value` there."""
+        """Set the value at this address in `layers`. `ABSENT` deletes it."""
         put(self.holder(layers), self.key, value)
 
 
 def put(holder: Any, key: Any, value: Any) -> None:
-    """Write to a container at a `key` as `Address` has them."""
+    """Set the item `key` of a container, where `key` means what it does in an `Address`."""
     if isinstance(holder, dict):
         if value is ABSENT:
             holder.pop(key, None)

@@ -1,4 +1,4 @@
-"""Checking each operator of a first call, so that a use of another's weights becomes an error."""
+"""Checking each operator of a first call, to catch a member that uses another's weights or the model's."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ from lightning_snapshot.base.structure import reachable_tensors
 from lightning_snapshot.base.tensors import is_plain
 from lightning_snapshot.ensemble.address import Address
 
-MODEL = -1  # In place of a member's position, the user's own model.
+MODEL = -1  # The owner of the user's own weights. A member's have its index as their owner.
 
 
 class SharedWrite(BaseException):  # No `except Exception` in a model may swallow it.
@@ -48,7 +48,7 @@ class Audit(private.DispatchMode):
                 self._labels[tensor.untyped_storage()] = _Label(owner, name)
 
     def run(self, member: int | None, call: Callable[[], Any], shared: Iterable[tuple[Address, Tensor]] = ()) -> Any:
-        """Run `call`. Raise if its result depends on another's weights, or if it writes to `shared`."""
+        """Run `call` as `member`. Raise if the result depends on another owner's weights, or if it writes `shared`."""
         self._member = member
         aliases = (item for item in shared if isinstance(item[1], Alias) and item[1].numel())
         self._protected = WeakKeyDictionary({tensor.untyped_storage(): address for address, tensor in aliases})

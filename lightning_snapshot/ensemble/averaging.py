@@ -124,17 +124,17 @@ class Gaussian:
 
 
 def mean(values: Values, shares: Shares = None) -> Tensor:
-    """`Mean` over all members."""
+    """The weighted mean of the members' values."""
     return over(Mean(), values, shares)
 
 
 def log_mean_exp(values: Values, shares: Shares = None) -> Tensor:
-    """`LogMean` over all members."""
+    """The log of the members' mean probability, from log probabilities."""
     return over(LogMean(), values, shares)
 
 
 def gaussian(means: Values, variances: Values, shares: Shares = None) -> tuple[Tensor, Tensor]:
-    """`Gaussian` over all members."""
+    """The mean and the variance of the mixture of the members' normal distributions."""
     return over(Gaussian(), zip(means, variances, strict=True), shares)
 
 
@@ -155,7 +155,7 @@ def median(stacked: Tensor, shares: Shares = None) -> Tensor:
 
 
 def class_dimension(shape: Sequence[int], class_dim: int | None) -> int:
-    """The dimension of classes in logits of this shape, where that is beyond doubt."""
+    """The dimension of classes in logits of this shape. Raises if that is ambiguous."""
     if len(shape) > 2 and class_dim is None:
         raise ValueError(f"Logits of shape {tuple(shape)} need `class_dim`: 1 for segmentation, -1 for sequences.")
     dim = -1 if class_dim is None else class_dim

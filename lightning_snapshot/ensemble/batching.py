@@ -1,7 +1,7 @@
 """Tensors that hold a value for each member, and look like one member's to the code that `torch.func.vmap` runs.
 
-Such a tensor is good in any outermost `vmap` of the same size. So a replica and a key-value cache can keep theirs from
-call to call, and no call pays for wrapping the weights.
+Such a tensor stays valid in any outermost `vmap` of the same size. So a replica and a key-value cache can keep theirs
+from call to call, and the weights are wrapped only once.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import IMMUTABLE, Copier
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.structure import leaves, map_leaves, reachable_tensors
 from lightning_snapshot.ensemble import caches
-from lightning_snapshot.training.intercept import intercept
 
 _TAKEN = "_holds_each_members_values"
 
@@ -32,8 +32,8 @@ def batched[T](count: int, function: Callable[..., T], stacks: Sequence[Tensor] 
     return results[0]
 
 
-def each_members(count: int, function: Callable[..., Any], stacks: Sequence[Tensor]) -> Callable[[int], Any]:
-    """Call `function` as `batched` does, and return what gives each member's part of its output."""
+def member_outputs_of(count: int, function: Callable[..., Any], stacks: Sequence[Tensor]) -> Callable[[int], Any]:
+    """Call `function` as `batched` does. Returns a function from a member's index to its part of the output."""
     outputs: list[tuple[Any, list[Tensor]]] = []
 
     def run(index: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -42,7 +42,7 @@ def each_members(count: int, function: Callable[..., Any], stacks: Sequence[Tens
         outputs.append((output, found))
         return index, *found
 
-    private.warn_of_looping_operators(False)  # Attention on a CPU is one, and loses next to nothing by it.
+    private.warn_of_looping_operators(False)  # Attention on a CPU is such an operator, and hardly slower.
     try:
         _, *stacked = torch.func.vmap(run)(torch.empty(count, device="cpu"), *stacks)
     finally:
@@ -63,7 +63,7 @@ def each_members(count: int, function: Callable[..., Any], stacks: Sequence[Tens
 
 
 def _tensors_of(output: Any, count: int) -> list[Tensor]:
-    """Those outside any cache. A cache keeps its batched tensors for the next call."""
+    """The output's tensors, except those in a cache, which keeps its batched tensors for the next call."""
     found: list[Tensor] = []
     for _, leaf in leaves(output):
         if caches.is_a_cache(leaf):
@@ -81,7 +81,7 @@ def take_empty_cache(cache: Any, count: int) -> None:
 
 
 def _take_cache(cache: Any, count: int) -> None:
-    """Have the methods that change a cache work outside a call, as beam search needs."""
+    """Make the methods that change a cache run inside `vmap`, so that beam search can call them between calls."""
     if _TAKEN not in vars(cache):
         vars(cache)[_TAKEN] = True
         for name in dir(type(cache)):

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from lightning_snapshot.base.private import is_batched
 from lightning_snapshot.base.structure import reachable_tensors
-from lightning_snapshot.base.tensors import is_fractional, same
+from lightning_snapshot.base.tensors import is_float_or_complex, same
 from lightning_snapshot.ensemble.per_member import PerMemberObject
 
 _CACHE_NAME = re.compile("cache|past|kv|mem", re.IGNORECASE)
-_PROBLEM = (
+_ERROR = (
     "Each member has its own values in this cache, so it can be passed back, reordered and cropped, but nothing can "
     "be computed from it. Call the model without a cache: for Hugging Face models, with `use_cache=False`."
 )
@@ -28,12 +28,12 @@ def is_a_cache(value: Any) -> bool:
 
 def joined(caches: Sequence[Any]) -> Any:
     """The members' caches as one object."""
-    return caches[0] if all(cache is caches[0] for cache in caches) else PerMemberObject(caches, _PROBLEM)
+    return caches[0] if all(cache is caches[0] for cache in caches) else PerMemberObject(caches, _ERROR)
 
 
 def refuse_filled(cache: Any) -> None:
     """Raise if the caller's cache holds one model's values."""
-    if any(is_fractional(tensor) and tensor.any() for tensor in reachable_tensors(cache)):
+    if any(is_float_or_complex(tensor) and tensor.any() for tensor in reachable_tensors(cache)):
         raise RuntimeError(
             f"This {type(cache).__name__} was filled by one model, and each member needs its own. Pass an empty cache, "
             "or one that the ensemble has filled."
@@ -46,11 +46,11 @@ def divide(cache: Any, count: int) -> None:
     copies = [copy.deepcopy(cache) for _ in range(count)]
     vars(cache).clear()
     object.__setattr__(cache, "__class__", PerMemberObject)
-    PerMemberObject.__init__(cache, copies, _PROBLEM)
+    PerMemberObject.__init__(cache, copies, _ERROR)
 
 
 def refuse_lost_writes(module: nn.Module, name: int | str, given: Any, used: Any) -> None:
-    """Raise if a member wrote to its copy of any other kind of cache. The caller's would stay empty, and be misread.
+    """Raise if a member has filled its copy of an argument that looks like a cache. The caller's would stay empty.
 
     Args:
         module: The module that was called.
@@ -62,7 +62,8 @@ def refuse_lost_writes(module: nn.Module, name: int | str, given: Any, used: Any
     if not (before or now):
         return
     if isinstance(name, int):
-        name = [*inspect.signature(module.forward).parameters, *["*args"] * (name + 1)][name]
+        parameters = list(inspect.signature(module.forward).parameters)
+        name = parameters[name] if name < len(parameters) else "*args"
     is_suspect = not before or _CACHE_NAME.search(f"{name} {type(given).__name__}")
     if is_suspect and (len(before) != len(now) or not all(map(_is_unchanged, now, before, strict=True))):
         raise RuntimeError(
@@ -72,5 +73,5 @@ def refuse_lost_writes(module: nn.Module, name: int | str, given: Any, used: Any
 
 
 def _is_unchanged(now: Tensor, before: Tensor) -> bool:
-    """A batched tensor cannot be compared. If it was one before, it is an earlier call's output, and so no cache."""
+    """Whether a tensor is unchanged. One that was batched already is an earlier call's output, not a cache."""
     return is_batched(before) or (not is_batched(now) and same(now, before))

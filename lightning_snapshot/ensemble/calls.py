@@ -27,7 +27,7 @@ _APPLIED: dict[int, object] = {}  # For each model inside `applied()`, by its `i
 
 
 def ensemble_applied_to(model: nn.Module) -> object | None:
-    """The object that has marked `model` with `mark_applied`."""
+    """The ensemble whose `applied()` block the model is in, or ``None``."""
     return _APPLIED.get(id(model))
 
 
@@ -41,9 +41,9 @@ class Calls(NotCopied):
     """Averages the outputs of the members' targets.
 
     Args:
-        layout: The model's.
+        layout: The model's layout.
         group: The members.
-        merger: The user's rules.
+        merger: The user's rules for averaging.
         targets: The keys of the targets.
         early_exit: The margin at which to stop.
         vectorized: Runs all members at once, if the user has asked for that.
@@ -68,11 +68,11 @@ class Calls(NotCopied):
         self.passes_features = False
 
     def with_group(self, group: MemberGroup) -> Calls:
-        """The same calls, on other members, which run one at a time."""
+        """A copy of this object for other members, which run one at a time."""
         return Calls(self._layout, group, self._merger, self.targets, self._early_exit)
 
     def with_merger(self, merger: Merger) -> Calls:
-        """The same calls, merged by other rules."""
+        """A copy of this object that averages by other rules."""
         return Calls(self._layout, self.group, merger, self.targets, self._early_exit, self.vectorized)
 
     def averaged(self, key: int, inputs: Inputs, merge: Merge | None = None) -> Any:
@@ -83,7 +83,7 @@ class Calls(NotCopied):
         is_watched = is_eager or is_exporting
         if is_watched:
             group.before_call()
-        # A graph has no Python left to save, and a transform of the user's would change the batched tensors' meaning.
+        # A compiled graph gains nothing from batching, and inside the user's `vmap` the batched tensors are invalid.
         vectorized = self.vectorized if self.vectorized and is_eager and not private.is_inside_a_transform() else None
         try:
             run = vectorized.run(key, inputs, first) if vectorized else partial(group.run, key, inputs, first)
@@ -108,7 +108,7 @@ class Calls(NotCopied):
         return self.averaged(key, inputs, lambda run, _: stack(self._all_outputs(run)))
 
     def audit(self, key: int | None, inputs: Inputs) -> FirstCall | None:
-        """An audit, for the first calls of each kind. A `key` of ``None`` is for the code around the targets."""
+        """An audit if this is one of the first calls of its kind. The key ``None`` is the code around the targets."""
         is_applied = self._layout.root in _APPLIED
         signature = (key, is_applied, len(inputs.args), *inputs.kwargs)
         shapes = self.group.audited.get(signature, ())
@@ -123,7 +123,7 @@ class Calls(NotCopied):
         caller.take_tensors()
         for key in self.targets:
             caller.redirect(key, partial(self._redirected, key, layers is layout.layers))
-        for key in layout.switching:
+        for key in layout.overriding_train:
             caller.intercept(key, "train", partial(self._set_mode, key, layers[key]))
         involved = {*self.targets, *(id(module) for entry in layout.differing for module, _ in entry.slots)}
         involved.update(map(id, layout.extra.values()))
@@ -149,7 +149,7 @@ class Calls(NotCopied):
     def _carry(self, key: int, inputs: Inputs) -> Carry:
         """With several targets, each member keeps its own features for the next one."""
         name = self._layout.names[key]
-        refuse_changed_features(inputs, name, self.group.samples)
+        refuse_changed_features(inputs, name, self.group.fed_back)
         self.passes_features |= any(
             type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors_in(inputs).values()
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_snapshot.base.private import without_subclass_dispatch
 from lightning_snapshot.base.structure import leaves, map_tensors, replaced, tensors_in
-from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.tensors import is_float_or_complex
 from lightning_snapshot.ensemble.outputs import find_prediction
 from lightning_snapshot.ensemble.per_member import PerMember
 
@@ -16,7 +16,7 @@ _IN_PLACE_OPERATORS = frozenset({"__iadd__", "__isub__", "__imul__", "__itruediv
 
 
 class Origin(NamedTuple):
-    """One output of one of several targets."""
+    """Names one output of one target, in an ensemble that has several targets."""
 
     target: str
     path: Hashable
@@ -28,7 +28,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 class Carried(PerMember):
-    """A recurrent state, or features on their way to the next target.
+    """The members' mean of a recurrent state or of features, which also holds each member's own value.
 
     Attributes:
         origins: Where it came from, if the ensemble has several targets.
@@ -76,8 +76,8 @@ class ChangedFeatures(Tensor):
 
     @staticmethod
     def of(tensor: Tensor, origins: frozenset[Origin]) -> Tensor:
-        """`tensor`, marked unless it is a decision, such as a token."""
-        if not (origins and is_fractional(tensor)):
+        """`tensor`, marked with `origins`. Integers, such as chosen tokens, are not marked."""
+        if not (origins and is_float_or_complex(tensor)):
             return tensor
         result = tensor.as_subclass(ChangedFeatures)
         result.origins = origins
@@ -116,7 +116,7 @@ def as_mean(tensor: Tensor) -> Tensor:
 
 
 def as_means(output: Any, *, keeping_state: bool) -> Any:
-    """`output` with `as_mean` applied to each tensor, or with `keeping_state` to all but those after the prediction."""
+    """`output` with `as_mean` applied to each tensor. With `keeping_state`, only the prediction is converted."""
     if type(output) is Tensor:
         return output
     tensors = tensors_in(output)
@@ -128,14 +128,14 @@ def as_means(output: Any, *, keeping_state: bool) -> Any:
     return output
 
 
-def refuse_changed_features(inputs: Any, target: str, samples: set[Origin]) -> None:
+def refuse_changed_features(inputs: Any, target: str, fed_back: set[Origin]) -> None:
     """Raise if `inputs` hold features that came from another target and were changed on the way.
 
     Args:
         inputs: The arguments of the call.
         target: The name of the target that is called.
-        samples: The outputs that were changed and given back to their own target, as a sampler does with its
-            denoiser's. Their mean is what is meant, so any target may have it. This adds to them.
+        fed_back: The outputs that were changed and passed back to their own target, as a sampler does with its
+            denoiser's. There the mean is intended, so any target may take them. This function adds to the set.
     """
     origins = {
         origin
@@ -143,8 +143,8 @@ def refuse_changed_features(inputs: Any, target: str, samples: set[Origin]) -> N
         if isinstance(tensor, ChangedFeatures)
         for origin in tensor.origins
     }
-    samples.update(origin for origin in origins if origin.target == target)
-    if sources := sorted({origin.target for origin in origins - samples}):
+    fed_back.update(origin for origin in origins if origin.target == target)
+    if sources := sorted({origin.target for origin in origins - fed_back}):
         levels = zip(*(name.split(".") for name in (*sources, target)), strict=False)
         parent = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
         way_out = f'Set `target="{parent}"`' if parent else "Leave out `target`, so that it is the model itself"

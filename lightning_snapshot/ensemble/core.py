@@ -25,7 +25,7 @@ from lightning_snapshot.ensemble.inputs import Inputs
 from lightning_snapshot.ensemble.layout import ModuleLayout
 from lightning_snapshot.ensemble.member import Member, template_of
 from lightning_snapshot.ensemble.merging import Merger
-from lightning_snapshot.ensemble.runner import Kind, Runner
+from lightning_snapshot.ensemble.runner import DeviceAndDtype, Runner
 from lightning_snapshot.ensemble.stores import Conversion, stack_in_place, staying_on
 from lightning_snapshot.ensemble.submodules import SubmoduleRecord
 from lightning_snapshot.ensemble.targets import called_module
@@ -54,14 +54,14 @@ class Ensemble(nn.Module, NotCopied):
         devices: Sequence[torch.device],
         offload: bool,
         early_exit: float | None,
-        guarding: bool,
+        guards: bool,
         vectorize: bool,
     ) -> None:
         super().__init__()
         if ensemble_applied_to(model) is not None:
             raise RuntimeError("The model is inside another ensemble's `applied()` block. Build this one after it.")
         self.merger, self.targets, self._model = merger, targets, (model,)
-        self._early_exit, self._guarding, self._vectorize = early_exit, guarding, vectorize
+        self._early_exit, self._guards, self._vectorize = early_exit, guards, vectorize
         # Autograd refuses tensors that were made in inference mode.
         with torch.inference_mode(False), until_undone(pause_garbage_collection()):
             template = template_of(model)
@@ -81,9 +81,9 @@ class Ensemble(nn.Module, NotCopied):
         return self._model[0]
 
     @property
-    def kind(self) -> Kind:
+    def device_and_dtype(self) -> DeviceAndDtype:
         """The device that the members run on, and their dtype."""
-        return self._runner.kind
+        return self._runner.device_and_dtype
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's output, with that of its targets averaged over the members."""
@@ -104,9 +104,9 @@ class Ensemble(nn.Module, NotCopied):
         action = partial(self.calls.with_merger(merger).averaged, id(self.targets[name]), inputs)
         return self._runner.direct(lambda _: action(), with_a_caller=False)
 
-    def apart_from_the_model(self) -> AbstractContextManager[None]:
-        """A block in which nothing that is done to the model reaches the members, so that it can be trained."""
-        return self._runner.apart_from_the_model()
+    def ignoring_the_model(self) -> AbstractContextManager[None]:
+        """A block in which changes to the model do not reach the members, so that the model can be trained."""
+        return self._runner.ignoring_the_model()
 
     def refuse_to_train(self, student: nn.Module) -> None:
         """Raise if training `student` would change the ensemble."""
@@ -128,10 +128,10 @@ class Ensemble(nn.Module, NotCopied):
         return self._runner.applied(convert)
 
     def members(self) -> tuple[nn.Module, ...]:
-        """The replicas, which the user may then change."""
+        """The members' modules. From now on each call checks them for the user's edits."""
         if not self._runner.is_applied:
             self._runner.catch_up()
-        self._group.is_private = False
+        self._group.is_unexposed = False
         for member in self._group.members:
             member.prepare()
         return tuple(member.module for member in self._group.members)
@@ -161,7 +161,7 @@ class Ensemble(nn.Module, NotCopied):
         return self._tensors.sources(self._layout)
 
     @torch.inference_mode(False)
-    def _build(self, template: Layers, kind: Kind) -> None:
+    def _build(self, template: Layers, device_and_dtype: DeviceAndDtype) -> None:
         model, targets = self.model, list(map(id, self.targets.values()))
         self._layout = ModuleLayout(model, frozenset(self._tensors.own[0].entries), self._extra_layers)
         self._submodules = SubmoduleRecord(model, modules_but_metrics(model))
@@ -169,10 +169,10 @@ class Ensemble(nn.Module, NotCopied):
         members = list(
             map(partial(Member.built, self._layout, template), self._sources(), self._tensors.extras, strict=True)
         )
-        self._group = MemberGroup(self._layout, members, self._tensors.homes)
+        self._group = MemberGroup(self._layout, members, self._tensors.fixed_devices)
         vectorized = Vectorized(self._layout, self._group, stacks) if stacks else None
         self.calls = Calls(self._layout, self._group, self.merger, targets, self._early_exit, vectorized)
-        self._runner = Runner(self._layout, self.calls, self._submodules, kind, guarding=self._guarding)
+        self._runner = Runner(self._layout, self.calls, self._submodules, device_and_dtype, guards=self._guards)
         self._convert_members(None)
         self._called = id(called_module(model, list(self.targets.values())))
         self._with_a_caller = targets != [self._called]
@@ -183,16 +183,16 @@ class Ensemble(nn.Module, NotCopied):
         vars(self)["forward"] = forward
 
     def _convert_members(self, convert: Conversion | None) -> None:
-        device, dtype = self.kind
+        device, dtype = self.device_and_dtype
         self._group.offload_device = device if self._tensors.offload else None
-        self._group.audited.clear()  # That finds again which of the new tensors `forward` writes.
-        for member, home in zip(self._group.members, self._tensors.homes, strict=True):
-            own = staying_on(home, convert or (lambda tensor: tensor)) if home else convert
-            member.convert_the_rest(own, home or device, dtype)
+        self._group.audited.clear()  # New audits must find which of the new tensors `forward` writes.
+        for member, fixed_device in zip(self._group.members, self._tensors.fixed_devices, strict=True):
+            own = staying_on(fixed_device, convert or (lambda tensor: tensor)) if fixed_device else convert
+            member.convert_other_tensors(own, fixed_device or device, dtype)
 
     def _refuse_edits(self) -> None:
         group = self._group
-        if not self._runner.is_applied and (group.fatal_error or not group.is_private):
+        if not self._runner.is_applied and (group.fatal_error or not group.is_unexposed):
             group.keep_changes()
             if names := [entry.name for member in group.members for entry in member.edited()]:
                 raise RuntimeError(
@@ -202,14 +202,15 @@ class Ensemble(nn.Module, NotCopied):
 
     @torch.inference_mode(False)
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
-        like, before = fn(torch.empty(0, device=self.kind[0], dtype=self.kind[1])), self._tensors.addresses()
+        device, dtype = self.device_and_dtype
+        like, before = fn(torch.empty(0, device=device, dtype=dtype)), self._tensors.addresses()
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._restack()
-        if (like.device, like.dtype) != self.kind or self._tensors.addresses() != before:
+        if (like.device, like.dtype) != self.device_and_dtype or self._tensors.addresses() != before:
             with self._runner.changing():
-                self._runner.kind = like.device, like.dtype
+                self._runner.device_and_dtype = like.device, like.dtype
                 for member, sources, store in zip(self._group.members, self._sources(), self._tensors.own, strict=True):
-                    member.read(sources, {}, staying_on(store.home, fn))
+                    member.read(sources, {}, staying_on(store.fixed_device, fn))
                 self._convert_members(fn)
         return self
 
@@ -230,12 +231,14 @@ class Ensemble(nn.Module, NotCopied):
         self._refuse_edits()
         self._submodules.check()
         rebuilt = ("_layout", "_submodules", "_group", "calls", "_runner", "_called", "_tracing", "forward")
-        return {name: value for name, value in vars(self).items() if name not in rebuilt} | {"kind": self.kind}
+        return {name: value for name, value in vars(self).items() if name not in rebuilt} | {
+            "device_and_dtype": self.device_and_dtype
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        kind = state.pop("kind")
+        device_and_dtype = state.pop("device_and_dtype")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._build(template_of(self.model), kind)
+        self._build(template_of(self.model), device_and_dtype)
 
 
 def _add_extra_state(ensemble: Any, state: dict[str, Any], prefix: str, _: object) -> None:

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from lightning_snapshot.base.structure import leaves, map_tensors, replaced, tensors_in
-from lightning_snapshot.base.tensors import wide
+from lightning_snapshot.base.tensors import sum_dtype
 from lightning_snapshot.ensemble.averaging import class_dimension
 from lightning_snapshot.ensemble.inputs import Inputs
-from lightning_snapshot.ensemble.outputs import narrowed
+from lightning_snapshot.ensemble.outputs import cast_back
 
 
 def run_until_sure(
     run: Callable[[int, Inputs], Any], inputs: Inputs, shares: Sequence[float], margin: float, temperature: float
 ) -> Any:
-    """The log of each sample's mean softmax over the newest members, up to the first that makes it sure.
+    """The log of each sample's mean softmax over the newest members, using only as many as reach `margin`.
 
     Args:
         run: Gives a member's output.
@@ -31,7 +31,7 @@ def run_until_sure(
     first = run(members[0], inputs)
     logits = _logits(first, size)
     # The logs of sums of probabilities, in units of the first member's share. They are normalised at the end.
-    result = running = logits.log_softmax(1, wide(logits.dtype))
+    result = running = logits.log_softmax(1, sum_dtype(logits.dtype))
     rows, seen = torch.arange(size, device=logits.device), 1.0
     for member in members[1:]:
         best, second = running.topk(2).values.exp().unbind(1)
@@ -44,7 +44,7 @@ def run_until_sure(
         running = torch.logaddexp(running.index_select(0, unsure), latest if share == 1 else latest + math.log(share))
         result, seen = result.index_copy(0, rows, running), seen + share
     result = (result / temperature).log_softmax(1)
-    return replaced(first, next(iter(tensors_in(first))), narrowed(result, logits.dtype))
+    return replaced(first, next(iter(tensors_in(first))), cast_back(result, logits.dtype))
 
 
 def _batch_size(inputs: Inputs) -> int:

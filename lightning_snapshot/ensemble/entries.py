@@ -17,7 +17,7 @@ from lightning_snapshot.storage.sources import Loaded
 
 
 def modules_but_metrics(model: nn.Module) -> dict[str, nn.Module]:
-    """Each submodule once, by name. Metrics are left out: they score the ensemble, and no snapshot speaks for them."""
+    """Each submodule once, by name, except for metrics. Those score the ensemble, and belong to no member."""
     metrics = [module for module in model.modules() if isinstance(module, Metric)]
     inside_metrics = {id(inner) for metric in metrics for inner in metric.modules()}
     return {name: module for name, module in model.named_modules() if id(module) not in inside_metrics}
@@ -39,17 +39,17 @@ class StateEntry:
     keys: list[str] = field(default_factory=list)
 
     def holders(self, layers: Layers) -> list[tuple[dict[str, Any], str]]:
-        """Each dict that holds it in the model or a replica, with its key there."""
+        """Each dict that holds this tensor in the model or a replica, with its key there."""
         holder_of = private.own_buffers if self.is_buffer else private.own_parameters
         return [(holder_of(layers[id(module)]), key) for module, key in self.slots]
 
     def read(self, layers: Layers) -> Any:
-        """The tensor that the model or a replica has there."""
+        """This entry's tensor in the model or a replica."""
         module, key = self.slots[0]
         return (private.own_buffers if self.is_buffer else private.own_parameters)(layers[id(module)]).get(key)
 
     def write(self, layers: Layers, tensor: Tensor) -> None:
-        """Put `tensor` there."""
+        """Set this entry's tensor in the model or a replica."""
         for holder, key in self.holders(layers):
             holder[key] = tensor
 

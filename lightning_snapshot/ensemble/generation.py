@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_snapshot.base.names import is_a, listed
 from lightning_snapshot.base.structure import replaced
-from lightning_snapshot.base.tensors import is_tracing, wide
+from lightning_snapshot.base.tensors import is_tracing, sum_dtype
 from lightning_snapshot.ensemble.caller import Caller
 from lightning_snapshot.ensemble.inputs import Inputs
 from lightning_snapshot.ensemble.layout import ModuleLayout
@@ -40,12 +40,12 @@ def find_generator(layout: ModuleLayout, targets: Sequence[int]) -> int:
 
 
 def make_generate(caller: Caller, key: int, merger: Merger, averaged: Averaged) -> None:
-    """While one of the caller's modules generates, have every member run in its place, each with its own cache.
+    """Patch a module of the caller so that, during its `generate`, all members run with a cache each.
 
     Args:
         caller: The caller.
         key: The module's key.
-        merger: The ensemble's, for its shares and temperature.
+        merger: The ensemble's merger, for its shares and temperature.
         averaged: Runs each member's module with a given key, and merges their outputs in a given way.
     """
     model: Any = caller.layers[key]
@@ -75,11 +75,11 @@ def _next_token(rules: Merger, run: Callable[[int], Any], inputs: Inputs) -> Any
     merger.temperature = rules.temperature
 
     def run_in_float32(member: int) -> Any:
-        """In half precision, many tokens would tie in the mean."""
+        """A member's output with float32 logits. In half precision, many tokens would tie in the mean."""
         output = run(member)
         keys.update(output)
         logits = output["logits"]
-        return output if logits.dtype is wide(logits.dtype) else replaced(output, ("logits",), logits.float())
+        return output if logits.dtype is sum_dtype(logits.dtype) else replaced(output, ("logits",), logits.float())
 
     merged = merger(run_in_float32, inputs, Carry())
     if lost := sorted(key for key in keys if merged.get(key) is None):

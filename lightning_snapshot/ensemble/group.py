@@ -1,4 +1,4 @@
-"""Running the members, and keeping them in step with the code around them."""
+"""Running the members, and passing changes between them and the caller."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
@@ -26,28 +26,30 @@ from lightning_snapshot.ensemble.watch import Watch
 
 
 class MemberGroup(NotCopied):
-    """The members, and what they have written since `begin`.
+    """Runs the members one at a time, and tracks what they write between `begin` and `end`.
 
     Args:
-        layout: The model's.
+        layout: The model's layout.
         members: The members, oldest first.
-        homes: The device that each stays on, if it has one of its own.
+        fixed_devices: For each member, the device that it stays on, or ``None``.
 
     Attributes:
         offload_device: With `offload`, the device to which each member goes for its run.
         written: The attributes, each with its module's key, that the members' own code has been seen to write.
-        is_private: Whether the user has never been given the members, so that only this object changes them.
+        is_unexposed: True until the user reads `.members`, after which they may be edited at any time.
         audited: For each kind of call, the shapes with which it has passed an audit.
         fatal_error: The error that every call raises, once a member has written to memory that it shares.
-        samples: See `refuse_changed_features`.
+        fed_back: See `refuse_changed_features`.
     """
 
-    def __init__(self, layout: ModuleLayout, members: list[Member], homes: Sequence[torch.device | None]) -> None:
-        self.members, self._layout, self.homes = members, layout, homes
+    def __init__(
+        self, layout: ModuleLayout, members: list[Member], fixed_devices: Sequence[torch.device | None]
+    ) -> None:
+        self.members, self._layout, self.fixed_devices = members, layout, fixed_devices
         self.offload_device: torch.device | None = None
         self.written: set[tuple[int, str]] = set()
-        self.samples: set[Origin] = set()
-        self.is_private = True
+        self.fed_back: set[Origin] = set()
+        self.is_unexposed = True
         self.fatal_error: str | None = None
         self.audited: dict[Hashable, set[Hashable]] = {}
         self._caller: Caller | None = None
@@ -55,17 +57,17 @@ class MemberGroup(NotCopied):
 
     @property
     def caller_layers(self) -> Layers:
-        """The modules to which a function or a module among a call's arguments refers."""
+        """The caller's modules. A function or a module among a call's arguments refers to these."""
         return self._caller.layers if self._caller else self._layout.layers
 
     @property
     def newest_watch(self) -> Watch:
-        """The state of the newest member in this series. It is another object whenever that has changed."""
+        """The newest member's watch. It is replaced by a new object whenever that member changes."""
         return self._watch
 
     def with_members(self, members: list[Member]) -> MemberGroup:
-        """A group like this one."""
-        group = MemberGroup(self._layout, members, self.homes)
+        """A group of other members, with the same devices."""
+        group = MemberGroup(self._layout, members, self.fixed_devices)
         group.offload_device = self.offload_device
         return group
 
@@ -77,13 +79,13 @@ class MemberGroup(NotCopied):
         self._has_changed = False
 
     def end(self) -> None:
-        """Have the members forget what was written to them since `begin`."""
-        is_known = self._has_changed or self.written or not self.is_private
+        """End the series of calls, and undo what was written to the members during it."""
+        is_known = self._has_changed or self.written or not self.is_unexposed
         if is_known or (self._caller and self._watch.has_changed()):
             for member in self.members:
                 member.reset()
         self._caller = self._caller_watch = None
-        self.samples.clear()
+        self.fed_back.clear()
 
     def refuse_shared_writes(self, addresses: Sequence[Address]) -> None:
         """Raise, now and from now on, if a member has written to memory that it shares."""
@@ -107,7 +109,7 @@ class MemberGroup(NotCopied):
         caller, watch = self._caller, self._caller_watch
         if caller and watch and watch.has_changed():
             changes = watch.changes()
-            # An alias would not stop every write, so what `forward` may write is each member's own from the start.
+            # An alias cannot catch every write, so each member gets a real copy of what `forward` may write.
             is_state = any(
                 (each.layer, each.attribute) in self.written or each.path == (private.BUFFERS,) for each in changes
             )
@@ -116,7 +118,7 @@ class MemberGroup(NotCopied):
             self._caller_watch, self._watch, self._has_changed = watch.renewed(), self._watch.renewed(), True
 
     def after_failure(self) -> None:
-        """Note that some members have run and others have not."""
+        """Note that a call failed part way, so that `end` resets all members."""
         self._has_changed = True
 
     def after_call(self) -> None:
@@ -128,7 +130,7 @@ class MemberGroup(NotCopied):
             changes = watch.changes()
             self.written.update((each.layer, each.attribute) for each in changes if each.attribute != "training")
             if self._caller and self._caller_watch:
-                self._caller.show(address for address in changes if not address.is_structure)
+                self._caller.copy_from_members(address for address in changes if not address.is_structure)
                 self._caller_watch, self._watch = self._caller_watch.renewed(), watch.renewed()
 
     def set_mode(self, key: int, mode: bool) -> None:
@@ -144,10 +146,10 @@ class MemberGroup(NotCopied):
 
     def run(self, key: int, inputs: Inputs, first: FirstCall | None, index: int) -> Any:
         """One member's output from the module with this key."""
-        member, home = self.members[index], self.homes[index]
+        member, fixed_device = self.members[index], self.fixed_devices[index]
         layer, (args, kwargs) = member.layers[key], inputs
-        if len(args) == 1 and type(args[0]) is Tensor and not (kwargs or home or self.offload_device or first):
-            return layer(args[0].clone())  # The common call, in which microseconds show.
+        if len(args) == 1 and type(args[0]) is Tensor and not (kwargs or fixed_device or self.offload_device or first):
+            return layer(args[0].clone())  # The common call, kept as short as possible.
         if first and len(first.done) < 2:
             return self._run_audited(key, inputs, index, first)
         own = self._inputs_for(inputs, index)
@@ -181,24 +183,24 @@ class MemberGroup(NotCopied):
         def rebind(code: Any) -> Any:
             return self.members[index].copier(self.caller_layers, index, alias_of).rebound(code)
 
-        return copy_for(inputs, index, len(self.members), self.homes[index], rebind)
+        return copy_for(inputs, index, len(self.members), self.fixed_devices[index], rebind)
 
     def _delivered(self, layer: Any, given: Inputs, used: Inputs, index: int, output: Any) -> Any:
         if not is_tracing():
             refuse_lost_writes(layer, index, given, used)
-        if self.homes[index] is None:
+        if self.fixed_devices[index] is None:
             return output
         tensors = (tensor for tensor in tensors_in(given).values() if not is_per_member(tensor))
-        device = next((tensor.device for tensor in tensors), self.homes[0])
+        device = next((tensor.device for tensor in tensors), self.fixed_devices[0])
         return map_tensors(lambda tensor: tensor.to(device), output)
 
 
 class FirstCall:
-    """The audit of one call. Two members are enough to show that one uses what another has left.
+    """The audit of one call. It covers two members, which is enough to show one using another's leftovers.
 
     Args:
         signature: What kind of call it is.
-        shape: That of its first tensor.
+        shape: The shape of its first tensor.
         own: By name, the model's own tensors.
     """
 

@@ -64,7 +64,7 @@ class ModelHooks(_Base, NotCopied):
         return self.ensemble.applied(self._convert)
 
     def configure_callbacks(self) -> Any:
-        return self._run.hand_over(self._call("configure_callbacks")) if self._has_hooks else []
+        return self._run.redirect_callbacks(self._call("configure_callbacks")) if self._has_hooks else []
 
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer.strategy, "SnapshotEnsembleModule", sharding=False)
@@ -78,7 +78,7 @@ class ModelHooks(_Base, NotCopied):
             self.end_run()
 
     def end_run(self) -> None:
-        """Give the model back all that it had before a Trainer's first hook."""
+        """Undo every change that was made to the model for the Trainer's run."""
         if self._current_run:
             self._current_run.end()
 
@@ -96,7 +96,7 @@ class ModelHooks(_Base, NotCopied):
 
     @property
     def _run(self) -> TrainerRun:
-        """The Trainer's run, which the first hook begins."""
+        """The current run of a Trainer. The first hook that asks for it begins it."""
         if self._current_run is None:
             self._current_run = TrainerRun(self, self.ensemble.model, partial(setattr, self, "_current_run", None))
         return self._current_run
@@ -132,7 +132,7 @@ class ModelHooks(_Base, NotCopied):
             return self._predicted(hook) if name == "predict_step" else hook()
 
     def _predicted(self, predict: Callable[[], Any]) -> Any:
-        """The Trainer keeps every prediction, so none keeps the members' own values."""
+        """The result of `predict` as plain means. The Trainer keeps it, so it must not hold each member's values."""
         if self._uncertainty_task is None:
             return as_means(predict(), keeping_state=False)
         calls, outputs = self.ensemble.calls, list[Any]()
@@ -153,10 +153,10 @@ class ModelHooks(_Base, NotCopied):
 
     def _convert(self, convert: Conversion) -> None:
         getattr(self, private.CONVERT)(convert)
-        self._note_kind()
+        self._update_device_and_dtype()
 
-    def _note_kind(self) -> None:
-        vars(self).update(zip((private.DEVICE, private.DTYPE), self.ensemble.kind, strict=True))
+    def _update_device_and_dtype(self) -> None:
+        vars(self).update(zip((private.DEVICE, private.DTYPE), self.ensemble.device_and_dtype, strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
         return {

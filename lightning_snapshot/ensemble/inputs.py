@@ -31,13 +31,13 @@ class Inputs(NamedTuple):
 def copy_for(
     inputs: Inputs, member: int, count: int, device: torch.device | None, rebind: Callable[[Any], Any]
 ) -> Inputs:
-    """Inputs that a member may change freely. Arguments that were one object still are.
+    """A copy of the inputs that one member may change freely. Two arguments that were one object stay one.
 
     Args:
-        inputs: The caller's.
+        inputs: The caller's arguments.
         member: The member's position.
         count: How many members there are.
-        device: Where the tensors must be, if not where they are.
+        device: The device to copy the tensors to, or ``None`` to leave them on theirs.
         rebind: Makes a module or a function refer to the member's layers.
     """
     copies: list[tuple[Any, Any]] = []
@@ -68,7 +68,7 @@ def copy_for(
         return leaf.clone() if device is None else leaf.to(device, copy=True)
 
     def argument(value: Any) -> Any:
-        """The usual arguments skip the search for containers, since `generate` comes here for each token."""
+        """Copy one argument. The usual ones skip the search for containers, as this runs for each generated token."""
         kind = type(value)
         if kind is PerMemberObject:
             return members_of(value)[member]

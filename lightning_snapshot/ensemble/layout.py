@@ -1,4 +1,4 @@
-"""What an ensemble needs to know about the model's modules. It holds for each replica too."""
+"""Facts about the model's modules that an ensemble needs. They are true of each replica too."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -30,16 +30,16 @@ class ModuleLayout:
         layers: The model's own modules.
         root: The key of the model itself.
         names: The name of each module but the metrics.
-        switching: The modules that override `train`.
+        overriding_train: The modules that override `train`.
         assigned_by_train: The names of the attributes that a change of mode may assign.
-        assigned_by_forward: Those that a call may assign.
+        assigned_by_forward: The names of the attributes that a call may assign.
     """
 
     def __init__(self, model: nn.Module, differing: Collection[StateEntry], extra: Mapping[str, nn.Module]) -> None:
         self.layers, self.root, self.differing, self.extra = layers_of(model), id(model), differing, extra
         self.names = {id(module): clean(name) for name, module in modules_but_metrics(model).items()}
         modules = [self.layers[key] for key in self.names]
-        self.switching = [id(module) for module in overriding_train(model) if id(module) in self.names]
+        self.overriding_train = [id(module) for module in overriding_train(model) if id(module) in self.names]
         self.lazy = [id(module) for module in modules if isinstance(module, LazyModuleMixin)]
         self.recurrent = [id(module) for module in modules if isinstance(module, nn.RNNBase)]
         self.normalizing = [
@@ -55,7 +55,7 @@ class ModuleLayout:
         self.assigned_by_train = assigned_from(classes, ("train", "eval"))
         self.assigned_by_forward = assigned_from(classes, ("forward",))
         self._unread = used_only_outside(classes, "forward")
-        self.with_a_kind = [
+        self.device_and_dtype_attributes = [
             (id(module), name) for module in modules for name in (private.DEVICE, private.DTYPE) if name in vars(module)
         ]
 
@@ -67,9 +67,9 @@ class ModuleLayout:
         watched = {key: layers[key] for key in self.names}
         return Watch(watched, layers.values(), (*skipped, private.DEVICE, private.DTYPE), slots, self._unread)
 
-    def set_kind(self, layers: Layers, device: torch.device, dtype: torch.dtype) -> None:
-        """Set what the LightningModules among `layers` give as `self.device` and `self.dtype`."""
-        for key, name in self.with_a_kind:
+    def set_device_and_dtype(self, layers: Layers, device: torch.device, dtype: torch.dtype) -> None:
+        """Set `self.device` and `self.dtype` of the LightningModules among `layers`."""
+        for key, name in self.device_and_dtype_attributes:
             vars(layers[key])[name] = device if name == private.DEVICE else dtype
 
     def name_of(self, address: Address) -> str:

@@ -11,7 +11,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import IMMUTABLE, Copier
-from lightning_snapshot.base.copy_on_write import Alias, alias_class, copy_together, is_edited
+from lightning_snapshot.base.copy_on_write import Alias, alias_class, copy_along_with, is_edited
 from lightning_snapshot.base.modes import unmerge, unmerged
 from lightning_snapshot.base.names import STATISTICS
 from lightning_snapshot.base.replica import (
@@ -36,18 +36,18 @@ from lightning_snapshot.ensemble.watch import Watch
 def template_of(model: nn.Module) -> Layers:
     """A replica from which to copy members. It has dropped whatever the model merged or cached for evaluation."""
     tensors = {id(slot.tensor): slot.tensor for slot in slots_of(model) if slot.tensor is not None}
-    layers = replicate(layers_of(model), TensorMap(((each, alias_of(each)) for each in tensors.values()), kept_copy))
+    layers = replicate(layers_of(model), TensorMap(((each, alias_of(each)) for each in tensors.values()), shared_copy))
     unmerge(layers[id(model)])
     return layers
 
 
-def kept_copy(tensor: Tensor) -> Tensor:
-    """The one copy that all members read of a tensor that the model holds outside its parameters and buffers."""
+def shared_copy(tensor: Tensor) -> Tensor:
+    """A copy, for all members to share, of a tensor that is not among the model's parameters and buffers."""
     return alias_of(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
 
 
-def another_alias(tensor: Tensor) -> Tensor:
-    """A second alias of what an alias reads. Any other tensor is returned as it is."""
+def realias(tensor: Tensor) -> Tensor:
+    """A new alias of the same memory if `tensor` is an alias, and otherwise `tensor` itself."""
     return alias_of(tensor) if isinstance(tensor, Alias) else tensor
 
 
@@ -56,7 +56,7 @@ class Member:
 
     Attributes:
         layers: Its modules.
-        module: The one that stands for the model.
+        module: Its root module, which is of the model's class.
         sources: The tensors that it reads.
     """
 
@@ -69,7 +69,7 @@ class Member:
     def built(
         cls, layout: ModuleLayout, template: Layers, sources: Mapping[StateEntry, Tensor], extra: Mapping[str, Any]
     ) -> Member:
-        """A member in evaluation mode. Layers that merge or cache for that do so with its own weights."""
+        """Build a member in evaluation mode. Layers that merge or cache in `eval()` use the member's weights."""
         pairs = {entry: (entry.read(template), alias_of(source)) for entry, source in sources.items()}
         found = [pair for pair in pairs.values() if pair[0] is not None]
         member = cls(layout, replicate(template, TensorMap(found, alias_of)), sources)
@@ -94,9 +94,9 @@ class Member:
         """A copy of this member with plain tensors in place of aliases.
 
         Args:
-            sources: What it reads in place of its sources.
-            written: The attributes whose tensors it must have copies of.
-            shared: Gets its other tensors.
+            sources: The tensors for the copy to read.
+            written: The attributes that `forward` writes. Their tensors are copied.
+            shared: A list to which the tensors that are not copied are added.
         """
         with private.unobserved():
             replaced = {id(entry.read(self.layers)): sources[entry] for entry in sources if not self.owns(entry)}
@@ -121,7 +121,7 @@ class Member:
         return self._baseline
 
     def shared_writes(self) -> list[Address]:
-        """Where something has written to memory that it shares."""
+        """The addresses at which shared memory has been written."""
         return self._baseline.shared_writes() if self._baseline else []
 
     def keep_changes(self) -> None:
@@ -133,7 +133,7 @@ class Member:
                 self._baseline = self._baseline.renewed({address.layer for address in changes})
 
     def reset(self) -> None:
-        """Forget what has been written to it since the baseline."""
+        """Undo what has been written to the member since the baseline."""
         # A lazy layer changes its class on its first call, which cannot be undone.
         grown = [key for key in self._lazy if not isinstance(self.layers[key], LazyModuleMixin)]
         self._lazy.difference_update(grown)
@@ -170,13 +170,13 @@ class Member:
             clear_function_caches(layer)
         self._share_again()
 
-    def convert_the_rest(self, convert: Conversion | None, device: torch.device, dtype: torch.dtype) -> None:
-        """Convert what no snapshot has, such as metrics, and let layers such as RNNs react to new tensors."""
+    def convert_other_tensors(self, convert: Conversion | None, device: torch.device, dtype: torch.dtype) -> None:
+        """Convert the tensors that are in no snapshot, such as metrics', and let RNNs flatten their new weights."""
         if convert or self._layout.reacts_to_conversion:
             placed = {id(entry.read(self.layers)) for entry in self.sources}
             apply = getattr(self.module, private.CONVERT)
             apply(lambda tensor: convert(tensor) if convert and id(tensor) not in placed else tensor)
-        self._layout.set_kind(self.layers, device, dtype)
+        self._layout.set_device_and_dtype(self.layers, device, dtype)
         self._share_again()
 
     def take(self, changes: Sequence[Address], source: Layers, index: int, copy_tensor: Conversion) -> None:
@@ -192,7 +192,7 @@ class Member:
             address.write(self.layers, value)
 
     def copier(self, source: Layers, index: int, copy_tensor: Conversion, changed: Iterable[int] = ()) -> Copier:
-        """Copies what refers to the layers and tensors of `source`, so that it refers to this member's."""
+        """A `Copier` whose copies refer to this member's layers and tensors in place of those of `source`."""
         pairs = [(entry.read(source), entry.read(self.layers)) for entry in self.sources]
         tensors = TensorMap((pair for pair in pairs if pair[0] is not None and id(pair[0]) not in changed), copy_tensor)
         return _MemberCopier(known_copies(source, self.layers, tensors), tensors, index)
@@ -205,7 +205,7 @@ class Member:
         self.prepare()
 
     def prepare(self) -> None:
-        """Note the baseline, and copy each tensor that `forward` will write. A parameter's copy outlasts a reset."""
+        """Record the baseline, and copy each tensor that `forward` will write. A reset keeps a parameter's copy."""
         self._baseline = self._baseline or self.baseline
         for tensor in self._written:
             if isinstance(tensor, Alias):
@@ -217,9 +217,9 @@ class Member:
     @contextmanager
     def moved_to(self, device: torch.device) -> Iterator[None]:
         """A block in which the member's tensors are on `device`. Writes to them are copied back."""
-        at_home = {entry: entry.read(self.layers) for entry in self.sources}
+        originals = {entry: entry.read(self.layers) for entry in self.sources}
         with torch.inference_mode(False):
-            moved = {entry: each.to(device) for entry, each in at_home.items() if each.device != device}
+            moved = {entry: each.to(device) for entry, each in originals.items() if each.device != device}
         for entry, tensor in moved.items():
             entry.write(self.layers, tensor)
         try:
@@ -227,13 +227,12 @@ class Member:
         finally:
             for entry, tensor in moved.items():
                 if private.version(tensor):
-                    at_home[entry].copy_(tensor)
+                    originals[entry].copy_(tensor)
                 if entry.read(self.layers) is tensor:
-                    entry.write(self.layers, at_home[entry])
-            for layer in self._layout.recurrent if moved else ():
-                getattr(self.layers[layer], private.CONVERT)(
-                    lambda tensor: tensor
-                )  # Its list still has the moved tensors.
+                    entry.write(self.layers, originals[entry])
+            if moved:
+                for key in self._layout.recurrent:  # An RNN's list of weights still has the moved tensors.
+                    getattr(self.layers[key], private.CONVERT)(lambda tensor: tensor)
 
     def _take_extra_state(self, extra: Mapping[str, Any]) -> None:
         for key, state in extra.items():
@@ -248,7 +247,7 @@ class Member:
         for layer in self._layout.normalizing:
             # torch updates the statistics with no sign of a write, but it counts the batch first.
             buffers = private.own_buffers(self.layers[layer])
-            copy_together(buffers["num_batches_tracked"], [buffers[name] for name in STATISTICS])
+            copy_along_with(buffers["num_batches_tracked"], [buffers[name] for name in STATISTICS])
         self._baseline = None
 
 
@@ -260,4 +259,4 @@ class _MemberCopier(Copier):
     def _copy(self, value: Any) -> Any:
         if is_per_member(value):
             return members_of(value)[self._index]
-        return self(value.stand_in) if isinstance(value, RedirectedParameter) else super()._copy(value)
+        return self(value.replacement) if isinstance(value, RedirectedParameter) else super()._copy(value)

@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from lightning_snapshot.base.arguments import invalid
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.structure import Path, children, replaced, tensors_in
-from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.tensors import is_float_or_complex
 from lightning_snapshot.ensemble import averaging, caches, sums
 from lightning_snapshot.ensemble.carried import Carried, Origin, as_mean
 from lightning_snapshot.ensemble.inputs import Inputs
@@ -96,7 +96,7 @@ class Merger:
         return merged
 
     def for_teaching(self, *, checks_values: bool) -> Merger:
-        """The same rules, but a loss that the members return is dropped, and checks may be left out."""
+        """A copy of these rules for distillation: it drops a returned loss, and may skip checks of values."""
         merger = copy.copy(self)
         merger._drops_losses, merger._checks_values = True, checks_values
         return merger
@@ -114,13 +114,15 @@ class Merger:
             named = exact or [path for path in paths if path[-1] == key and isinstance(key, str)]
             if not named and not (isinstance(key, str) and (hasattr(output, key) or is_named((key,), "loss"))):
                 known = listed((".".join(map(str, path)) for path in paths), 12) or "none, as it is one tensor"
-                raise ValueError(f"`average` names {key!r}, which is not in the output. Its keys are: {known}.")
+                raise ValueError(
+                    f"`average` names {key!r}, which is not in the output. Its keys are: {known}. Name only those."
+                )
             rules |= dict.fromkeys(named, rule)
         return rules
 
     def _losses(self, output: Any, rules: Mapping[Path, Rule]) -> list[Path]:
         """The losses in `output` for which the user has given no rule."""
-        tensors = {path: tensor for path, tensor in tensors_in(output).items() if path and is_fractional(tensor)}
+        tensors = {path: tensor for path, tensor in tensors_in(output).items() if path and is_float_or_complex(tensor)}
         has_others = any(tensor.ndim for tensor in tensors.values())
         return [
             path
@@ -142,7 +144,7 @@ class Merger:
         return losses[0] if losses else None
 
     def _sum(self, first: Any, path: Path, inherited: Rule, plan: _Plan) -> sums.Sum:
-        """What averages the part at `path`, of which `first` is the oldest member's."""
+        """The sum that averages the output's part at `path`. `first` is the oldest member's value there."""
         rule = plan.rules.get(path, inherited)
         if rule is None:
             return sums.Dropped()
@@ -168,12 +170,12 @@ class Merger:
         return sums.Collected(lambda values, _: stack(values, path))
 
     def _tensor_sum(self, method: Any, path: Path, first: Tensor) -> sums.Sum:
-        if not is_fractional(first):
+        if not is_float_or_complex(first):
             return sums.Agreed(first, path)
         if method == "softmax":
             class_dim = averaging.class_dimension(first.shape, self.class_dim)
-            return sums.Fractional(first, averaging.LogMean(class_dim), path)
-        return sums.Fractional(first, _ELEMENTWISE[method](), path)
+            return sums.FloatingPoint(first, averaging.LogMean(class_dim), path)
+        return sums.FloatingPoint(first, _ELEMENTWISE[method](), path)
 
     def _number(self, path: Path, values: list[Any], shares: list[float]) -> Any:
         tensors = torch.tensor(values, dtype=torch.float64 if isinstance(values[-1], float) else torch.int64)
@@ -216,12 +218,14 @@ def _carried(output: Any, carry: Carry | None) -> dict[Path, frozenset[Origin]]:
     return {
         path: frozenset() if carry.target is None else frozenset({Origin(carry.target, path)})
         for path, tensor in tensors_in(output).items()
-        if path != prediction and not is_named(path, "loss") and (is_fractional(tensor) or carry.target is not None)
+        if path != prediction
+        and not is_named(path, "loss")
+        and (is_float_or_complex(tensor) or carry.target is not None)
     }
 
 
 def _with_own_values(merged: Any, values: Sequence[Any], path: Path, plan: _Plan) -> Any:
-    """The result of the user's function. Outputs whose shape it has kept also carry each member's value."""
+    """`merged`, from the user's function, with each member's value attached wherever the shapes are equal."""
     members = [tensors_in(value) for value in values] if plan.carried else []
     for inner, mean in tensors_in(merged).items():
         if (origins := plan.carried.get((*path, *inner))) is not None:

@@ -26,7 +26,7 @@ from lightning_snapshot.training.strategies import is_sharded
 
 
 class _EnsembleModule(ModelHooks):
-    """All of `SnapshotEnsembleModule` but the choice of namespace."""
+    """The implementation of `SnapshotEnsembleModule`, for either of Lightning's two namespaces."""
 
     def __init__(
         self,
@@ -71,28 +71,28 @@ class _EnsembleModule(ModelHooks):
         if is_sharded(model):
             raise ValueError("FSDP would run its own weights in place of the members'. Pass a new, unsharded `model`.")
         sources = resolve(snapshots, last, weights_only=weights_only)
-        homes = [arguments.device("devices", device) for device in devices or ()]
+        fixed_devices = [arguments.device("devices", device) for device in devices or ()]
         self.ensemble = Ensemble(
             model,
             sources,
             Merger(average, arguments.shares(weights, len(sources)), class_dim, loss_fn),
             targets=find_targets(model, target),
-            devices=homes,
+            devices=fixed_devices,
             offload=arguments.flag("offload", offload),
             early_exit=None if early_exit is None else arguments.number("early_exit", early_exit, "(0, 1)"),
-            guarding=arguments.choice("outside_target", outside_target, ("error", "newest")) == "error",
+            guards=arguments.choice("outside_target", outside_target, ("error", "newest")) == "error",
             vectorize=vectorize,
         )
         self._settings = {
-            "devices": list(map(str, homes)) or None,
+            "devices": list(map(str, fixed_devices)) or None,
             "offload": offload,
             "early_exit": early_exit,
             "vectorize": vectorize,
             "outside_target": outside_target,
             "predict_uncertainty": predict_uncertainty,
         }
-        self._note_kind()
-        if offload or homes:  # NCCL cannot send what is not on the rank's own device.
+        self._update_device_and_dtype()
+        if offload or fixed_devices:  # NCCL cannot send what is not on the rank's own device.
             vars(self)[private.IGNORED_BY_DDP] = [name for name, _ in (*self.named_parameters(), *self.named_buffers())]
         self.register_load_state_dict_pre_hook(_drop_metrics)  # type: ignore[no-untyped-call]
         self.prepare_data_per_node = getattr(model, "prepare_data_per_node", True)
@@ -188,7 +188,7 @@ class _EnsembleModule(ModelHooks):
 
 
 def _drop_metrics(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """A state dict that 0.1.0 made after a Trainer's run also has the model's metrics, which belong to no member."""
+    """Remove the model's metrics from a state dict. 0.1.0 stored them after a Trainer's run."""
     for key in [key for key in state if key.startswith(f"{prefix}metrics.") and not hasattr(module, "metrics")]:
         del state[key]
 
@@ -237,4 +237,4 @@ if not TYPE_CHECKING:
 
     @SnapshotEnsembleModule.register
     class _ForPytorchLightning(_EnsembleModule, pytorch_lightning.LightningModule):
-        """One class cannot serve both namespaces: each Trainer would take the other's default hooks for overrides."""
+        """The class for `pytorch_lightning`. With both bases, a Trainer would take default hooks for overrides."""

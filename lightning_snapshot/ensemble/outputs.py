@@ -1,4 +1,4 @@
-"""What the parts of a model's output are, and pairing those of the members."""
+"""Recognising the parts of a model's output, and pairing them across members."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,18 +9,18 @@ from torch.distributions import Distribution
 
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.structure import Path, children, rebuild, tensors_in
-from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.tensors import is_float_or_complex
 
 NAME_A_TARGET = "Set `target` to the submodule whose output can be averaged."
 
 
 def where(path: Path) -> str:
-    """A part of the output, for a message."""
+    """The name of a part of the output, such as ``output['logits']``, for an error message."""
     return "output" + "".join(f"[{key!r}]" for key in path)
 
 
 def is_named(path: Path, *words: str) -> bool:
-    """Whether a key on `path` has one of these words."""
+    """Whether a key on `path` contains one of these words, between underscores."""
     return bool(path) and not set(words).isdisjoint("_".join(map(str, path)).lower().split("_"))
 
 
@@ -31,9 +31,9 @@ def paths_in(node: Any, path: Path = ()) -> list[Path]:
 
 
 def find_prediction(output: Any) -> Path | None:
-    """Where an output has its prediction: under ``logits``, or else in its first floating-point tensor but a loss."""
+    """The path of the prediction: the tensor under ``logits``, or else the first floating-point one but a loss."""
     tensors = tensors_in(output)
-    paths = [path for path, tensor in tensors.items() if is_fractional(tensor) and not is_named(path, "loss")]
+    paths = [path for path, tensor in tensors.items() if is_float_or_complex(tensor) and not is_named(path, "loss")]
     if len(paths) > 1:
         return min(paths, key=lambda path: (not is_named(path, "logits"), tensors[path].ndim == 0))
     return paths[0] if paths else None
@@ -47,8 +47,8 @@ def prediction_path(output: Any) -> Path:
 
 
 def gaussian_pair(tensors: Mapping[Path, Tensor], *, checks_values: bool = True) -> tuple[Path, Path]:
-    """Which of an output's tensors are the mean and the variance. To check their values is to wait for the device."""
-    paths = [path for path, tensor in tensors.items() if is_fractional(tensor)]
+    """The paths of the mean and of the variance. `checks_values` looks for a negative variance, which waits."""
+    paths = [path for path, tensor in tensors.items() if is_float_or_complex(tensor)]
     paths.sort(key=lambda path: is_named(path, "var", "variance"))
     other_spread = any(is_named(path, "log", "logvar", "std", "sigma", "scale") for path in paths)
     checks_values = checks_values and not torch.compiler.is_compiling()
@@ -62,7 +62,7 @@ def gaussian_pair(tensors: Mapping[Path, Tensor], *, checks_values: bool = True)
 
 def boxes_among(items: Mapping[Any, Any]) -> list[Any]:
     """The keys of a container's boxes, if it holds detections: several boxes for an image, with scores or classes."""
-    boxes = [key for key, item in items.items() if is_fractional(item) and is_named((key,), *_BOXES)]
+    boxes = [key for key, item in items.items() if is_float_or_complex(item) and is_named((key,), *_BOXES)]
     others = [(key,) for key in items if key not in boxes]
     if any(is_named(key, "scores", "score", "conf", "confidence", "confidences", "labels") for key in others):
         return boxes
@@ -98,7 +98,7 @@ def stack(outputs: Sequence[Any], path: Path = ()) -> Any:
     return newest if isinstance(newest, str | int | float) and all(output == newest for output in outputs) else None
 
 
-def narrowed(merged: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_back(merged: Tensor, dtype: torch.dtype) -> Tensor:
     """An average, cast back to the dtype that the model's next layer needs. Under autocast any layer takes float32."""
     if merged.dtype is dtype:
         return merged

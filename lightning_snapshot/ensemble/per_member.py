@@ -40,7 +40,7 @@ _WRITES = frozenset(
 class PerMember(Tensor):
     """A tensor that keeps each member's own value through detaching, indexing, reshaping and moves.
 
-    Subclasses say what any other function makes of it.
+    Each subclass defines what other functions do with it.
 
     Attributes:
         members: Each member's value, oldest first.
@@ -144,33 +144,35 @@ class Guard(PerMember):
     """Has a member's shape, dtype and device, but arithmetic on it is an error unless all members' values are equal.
 
     Attributes:
-        problem: The error's text, or ``None`` if arithmetic may have the newest member's value.
+        error_text: The error's text, or ``None`` if arithmetic may have the newest member's value.
     """
 
-    problem: str | None
+    error_text: str | None
 
     @staticmethod
-    def of(members: Sequence[Any], problem: str | None, device: torch.device | None = None) -> Guard:
+    def of(members: Sequence[Any], error_text: str | None, device: torch.device | None = None) -> Guard:
         """A guard for tensors, or for numbers."""
         like = members[-1] if isinstance(members[-1], Tensor) else torch.empty(())
         with torch.inference_mode(False), unobserved() if is_recording_python() else nullcontext():
             guard = (
                 torch.empty((), dtype=like.dtype, device=device or like.device).expand(like.shape).as_subclass(Guard)
             )
-        guard.members, guard.problem = members, problem
+        guard.members, guard.error_text = members, error_text
         return guard
 
     def single(self) -> Any:
         *older, newest = self.members
         is_a_tensor = isinstance(newest, Tensor)
-        if self.problem and not (
+        if self.error_text and not (
             is_a_tensor and all(isinstance(each, Tensor) and same(each, newest) for each in older)
         ):
-            raise RuntimeError(self.problem)
+            raise RuntimeError(self.error_text)
         return newest.to(self.device) if is_a_tensor else torch.tensor(newest)
 
     def moved(self, members: Sequence[Tensor], single: Tensor | None) -> Guard:
-        return Guard.of(members, self.problem, self.device if members[-1].device == self.members[-1].device else None)
+        return Guard.of(
+            members, self.error_text, self.device if members[-1].device == self.members[-1].device else None
+        )
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a tensor of shape {tuple(self.shape)} that differs between members>"
@@ -178,7 +180,11 @@ class Guard(PerMember):
 
 def _in_a_worker(shape: torch.Size, dtype: torch.dtype) -> Guard:
     like = torch.empty((), dtype=dtype).expand(shape)
-    return Guard.of([None, like], "A data loader's worker cannot use weights that differ between members.")
+    error_text = (
+        "A data loader's worker used weights that differ between members. Use them in the step instead, or set "
+        "`num_workers=0` and `target` to the submodule that the loader calls."
+    )
+    return Guard.of([None, like], error_text)
 
 
 # A `collate_fn` that is a method takes the whole model to each worker.
@@ -186,15 +192,15 @@ ForkingPickler.register(Guard, lambda guard: (_in_a_worker, (guard.shape, guard.
 
 
 class RedirectedParameter(nn.Parameter):
-    """A parameter of the model inside `applied()`. A list or a closure that holds it computes with `stand_in`."""
+    """A parameter of the model inside `applied()`. A list or a closure that holds it computes with `replacement`."""
 
-    stand_in: Tensor
+    replacement: Tensor
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = map_leaves(lambda leaf: leaf.stand_in if type(leaf) is cls else leaf, (args, kwargs or {}))
+        args, kwargs = map_leaves(lambda leaf: leaf.replacement if type(leaf) is cls else leaf, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -212,8 +218,8 @@ def used_outside(name: str) -> str:
 class PerMemberObject:
     """A proxy for an object of which each member has its own. Reads, writes and calls go to all of them."""
 
-    def __init__(self, members: Sequence[Any], problem: str | None) -> None:
-        vars(self).update(members=members, problem=problem)
+    def __init__(self, members: Sequence[Any], error_text: str | None) -> None:
+        vars(self).update(members=members, error_text=error_text)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -236,7 +242,7 @@ class PerMemberObject:
     def __iter__(self) -> Any:
         items = self._each(lambda own, _: list(own))
         if type(items) is PerMemberObject:
-            raise RuntimeError(vars(self)["problem"])
+            raise RuntimeError(vars(self)["error_text"])
         return iter(items)
 
     def __len__(self) -> int:
@@ -246,20 +252,22 @@ class PerMemberObject:
         return bool(self._each(lambda own, _: bool(own)))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return PerMemberObject, (members_of(self), vars(self)["problem"])
+        return PerMemberObject, (members_of(self), vars(self)["error_text"])
 
     def _each(self, function: Callable[[Any, int], Any]) -> Any:
-        return combined([function(own, member) for member, own in enumerate(members_of(self))], vars(self)["problem"])
+        return combined(
+            [function(own, member) for member, own in enumerate(members_of(self))], vars(self)["error_text"]
+        )
 
 
-def combined(values: Sequence[Any], problem: str | None) -> Any:
-    """The members' `values` as one object. Using a part in which they differ raises `problem`."""
+def combined(values: Sequence[Any], error_text: str | None) -> Any:
+    """The members' `values` as one object. Using a part in which they differ raises `error_text`."""
     newest = values[-1]
     if all(value is newest or (type(value) is type(newest) in IMMUTABLE and value == newest) for value in values):
         return newest
     if isinstance(newest, Tensor | int | float):
-        return Guard.of(values, problem)
+        return Guard.of(values, error_text)
     items = [children(value) for value in values]
     if items[-1] is not None and all(each is not None and each.keys() == items[-1].keys() for each in items):
-        return rebuild(newest, {key: combined([each[key] for each in items if each], problem) for key in items[-1]})
-    return Guard.of(values, problem) if type(newest) in IMMUTABLE else PerMemberObject(values, problem)
+        return rebuild(newest, {key: combined([each[key] for each in items if each], error_text) for key in items[-1]})
+    return Guard.of(values, error_text) if type(newest) in IMMUTABLE else PerMemberObject(values, error_text)

@@ -9,9 +9,9 @@ import lightning.pytorch as pl
 
 from lightning_snapshot.base import private
 from lightning_snapshot.base.copier import NotCopied
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.modes import set_modes
-from lightning_snapshot.training.callback import for_given_weights
-from lightning_snapshot.training.intercept import intercept
+from lightning_snapshot.training.callback import without_weight_callbacks
 
 _CALLBACK_HOOKS = [name for name in vars(pl.Callback) if name.startswith("on_") or name in ("setup", "teardown")]
 
@@ -45,7 +45,7 @@ class TrainerRun(NotCopied):
         self._undo.close()
 
     def apply(self, block: Callable[[], AbstractContextManager[None]]) -> None:
-        """Enter `block` for the rest of the evaluation, unless that has been done."""
+        """Enter `block` until the evaluation ends, unless it has been entered already."""
         if not self.is_applied:
             self._modes = {module: module.training for module in self._model.modules()}
             self._block.enter_context(block())
@@ -71,9 +71,9 @@ class TrainerRun(NotCopied):
         finally:
             attributes[private.CURRENT_HOOK] = before
 
-    def hand_over(self, callbacks: Any) -> Any:
-        """The model's callbacks, which get the model wherever the Trainer passes them the ensemble."""
-        callbacks = for_given_weights(callbacks)
+    def redirect_callbacks(self, callbacks: Any) -> Any:
+        """Patch the model's callbacks so that they get the model wherever the Trainer passes the ensemble."""
+        callbacks = without_weight_callbacks(callbacks)
         for callback in callbacks:
             for name in _CALLBACK_HOOKS:
                 self._undo.callback(intercept(callback, name, partial(self._with_the_model, callback)))

@@ -13,87 +13,85 @@ from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.ensemble.caller import Caller
 from lightning_snapshot.ensemble.calls import Calls, ensemble_applied_to, mark_applied
-from lightning_snapshot.ensemble.following import Settings
 from lightning_snapshot.ensemble.layout import ModuleLayout
-from lightning_snapshot.ensemble.member import Member, another_alias
+from lightning_snapshot.ensemble.member import Member, realias
+from lightning_snapshot.ensemble.settings import Settings
 from lightning_snapshot.ensemble.stores import Conversion
 from lightning_snapshot.ensemble.submodules import SubmoduleRecord
 
-type Kind = tuple[torch.device, torch.dtype]
+type DeviceAndDtype = tuple[torch.device, torch.dtype]
 
 
 class Runner(NotCopied):
     """Runs each series of calls: one direct call, or one `applied()` block. Each starts with no state.
 
     Attributes:
-        kind: The ensemble's device and dtype.
-        for_graphs: What torch.compile runs, until the members change.
+        device_and_dtype: The ensemble's device and dtype.
+        settings: Finds what the user has changed on the model.
+        for_graphs: The plain replicas that torch.compile traces. They are dropped when the members change.
         may_write: Whether the code of `forward` assigns any attribute.
     """
 
     def __init__(
-        self, layout: ModuleLayout, calls: Calls, submodules: SubmoduleRecord, kind: Kind, *, guarding: bool
+        self,
+        layout: ModuleLayout,
+        calls: Calls,
+        submodules: SubmoduleRecord,
+        device_and_dtype: DeviceAndDtype,
+        *,
+        guards: bool,
     ) -> None:
-        self.kind, self._layout, self._calls, self._group, self._submodules = (
-            kind,
-            layout,
-            calls,
-            calls.group,
-            submodules,
-        )
-        self._model, self._guarding, self.settings = (
-            layout.layers[layout.root],
-            guarding,
-            Settings(layout, calls.group.members[0].sources),
-        )
-        self._spare: tuple[Member, Caller] | None = None
+        self.device_and_dtype, self._layout, self._submodules = device_and_dtype, layout, submodules
+        self._calls, self._group, self._model, self._guards = calls, calls.group, layout.layers[layout.root], guards
+        self.settings = Settings(layout, calls.group.members[0].sources)
+        self._caller_replica: tuple[Member, Caller] | None = None
         self._block: ExitStack | None = None
-        self._running, self._counting, self._turn = 0, threading.Lock(), threading.RLock()
+        self._running, self._count_lock, self._state_lock = 0, threading.Lock(), threading.RLock()
         self.for_graphs: tuple[Calls, Layers] | None = None
         self._follows_the_model = True
         self.may_write = bool(layout.assigned_by_forward)
 
     def direct[T](self, action: Callable[[Layers], T], *, with_a_caller: bool) -> T:
-        """Run `action` as a series of its own, or as part of the open block. It gets the caller's modules."""
+        """Call `action` with the caller's modules: inside the open `applied()` block, or else as a new series."""
         if self._block:
             return action(self._layout.layers)
         if self._group.written or self._group.offload_device or self.may_write:
-            with self._turn:  # Threads would share the state that `forward` keeps on the members.
+            with self._state_lock:  # Threads would share the state that `forward` keeps on the members.
                 return self._counted(action, with_a_caller)
         return self._counted(action, with_a_caller)
 
     def _counted[T](self, action: Callable[[Layers], T], with_a_caller: bool) -> T:
-        with self._counting:
+        with self._count_lock:
             if not self._running:
                 self.catch_up()
-            if with_a_caller and not self._spare:
-                self._spare = self.spare_caller(self._calls)
-            spare, caller = self._spare or (None, None)
+            if with_a_caller and not self._caller_replica:
+                self._caller_replica = self.replica_caller(self._calls)
+            replica, caller = self._caller_replica or (None, None)
             if not self._running:
-                self._group.begin(caller, spare.baseline if spare else None)
+                self._group.begin(caller, replica.baseline if replica else None)
             self._running += 1
         try:
-            return action(spare.layers if spare else {})
+            return action(replica.layers if replica else {})
         finally:
-            with self._counting:
+            with self._count_lock:
                 self._running -= 1
                 if not self._running:
                     self._group.end()
-                    if spare:
-                        spare.reset()
+                    if replica:
+                        replica.reset()
 
     def catch_up(self) -> None:
         """Pass the model's new settings to the members, and keep the user's edits to them."""
         group = self._group
-        if not group.is_private or group.fatal_error:
+        if not group.is_unexposed or group.fatal_error:
             group.keep_changes()
         if self._follows_the_model and self.settings.have_changed() and ensemble_applied_to(self._model) is None:
             self._submodules.check()
             if self.settings.pass_on(group.members, group.written):
-                self._spare = self.for_graphs = None
+                self._caller_replica = self.for_graphs = None
 
     @contextmanager
-    def apart_from_the_model(self) -> Iterator[None]:
+    def ignoring_the_model(self) -> Iterator[None]:
         """A block in which the members keep the settings that the model has now."""
         self.catch_up()
         before, self._follows_the_model = self._follows_the_model, False
@@ -104,7 +102,7 @@ class Runner(NotCopied):
 
     @property
     def is_applied(self) -> bool:
-        """Whether a block is open."""
+        """Whether an `applied()` block is open."""
         return self._block is not None
 
     @contextmanager
@@ -125,7 +123,7 @@ class Runner(NotCopied):
     @contextmanager
     def changing(self) -> Iterator[None]:
         """A block in which the members' tensors are replaced. What `forward` stored on them is lost."""
-        was_applied, self._spare, self.for_graphs = self.is_applied, None, None
+        was_applied, self._caller_replica, self.for_graphs = self.is_applied, None, None
         self._close()
         self.catch_up()
         try:
@@ -159,11 +157,11 @@ class Runner(NotCopied):
         return layer
 
     def _caller(self, layers: Layers, calls: Calls) -> Caller:
-        kind = self._group.homes[0] or self.kind[0], self.kind[1]
-        return Caller(self._layout, layers, calls.group.members, kind, guarding=self._guarding)
+        device_and_dtype = self._group.fixed_devices[0] or self.device_and_dtype[0], self.device_and_dtype[1]
+        return Caller(self._layout, layers, calls.group.members, device_and_dtype, guards=self._guards)
 
-    def spare_caller(self, calls: Calls) -> tuple[Member, Caller]:
+    def replica_caller(self, calls: Calls) -> tuple[Member, Caller]:
         """A replica for the code around the targets, so that a direct call leaves the user's model alone."""
-        spare = calls.group.members[-1].copy(another_alias)
-        calls.redirect_targets(caller := self._caller(spare.layers, calls))
-        return spare, caller
+        replica = calls.group.members[-1].copy(realias)
+        calls.redirect_targets(caller := self._caller(replica.layers, calls))
+        return replica, caller

@@ -22,31 +22,33 @@ class TensorStore(nn.Module):
 
     Args:
         values: The tensors, which become the store's own.
-        home: A device that the store stays on whatever `.to` says; only its dtype follows.
+        fixed_device: A device that the store stays on whatever `.to` says; only its dtype follows.
     """
 
-    def __init__(self, values: dict[StateEntry, Tensor], home: torch.device | None = None) -> None:
+    def __init__(self, values: dict[StateEntry, Tensor], fixed_device: torch.device | None = None) -> None:
         super().__init__()
-        self.entries, self.home = list(values), home
+        self.entries, self.fixed_device = list(values), fixed_device
         self._keys = list(map(_key, values))
         for key, (entry, value) in zip(self._keys, values.items(), strict=True):
             if entry.is_buffer:
-                self.register_buffer(key, value.to(home), persistent=bool(entry.keys))
+                self.register_buffer(key, value.to(fixed_device), persistent=bool(entry.keys))
             else:
-                private.own_parameters(self)[key] = nn.Parameter(value.to(home), requires_grad=False)
+                private.own_parameters(self)[key] = nn.Parameter(value.to(fixed_device), requires_grad=False)
 
     def values(self) -> dict[StateEntry, Tensor]:
-        """The tensors that it holds now."""
+        """The store's present tensors, by entry."""
         tensors = private.own_parameters(self) | private.own_buffers(self)
         return {entry: tensors[key] for entry, key in zip(self.entries, self._keys, strict=True)}
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
-        return super()._apply(staying_on(self.home, fn), recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(staying_on(self.fixed_device, fn), recurse)  # type: ignore[no-untyped-call]
 
 
-def staying_on(home: torch.device | None, convert: Conversion) -> Conversion:
-    """`convert`, or only what it does to the dtype if there is a `home`."""
-    return convert if home is None else lambda tensor: tensor.to(home, convert(tensor.new_empty(0)).dtype)
+def staying_on(fixed_device: torch.device | None, convert: Conversion) -> Conversion:
+    """`convert`, but with a `fixed_device` it changes only the dtype."""
+    return (
+        convert if fixed_device is None else lambda tensor: tensor.to(fixed_device, convert(tensor.new_empty(0)).dtype)
+    )
 
 
 def stack_in_place(stores: Sequence[TensorStore], earlier: Mapping[StateEntry, Tensor]) -> dict[StateEntry, Tensor]:
@@ -68,32 +70,36 @@ def stack_in_place(stores: Sequence[TensorStore], earlier: Mapping[StateEntry, T
 
 
 def _key(entry: StateEntry) -> str:
-    return "/" + entry.name.replace(".", "/")  # A module allows no dots, and no name of one of its methods.
+    return "/" + entry.name.replace(
+        ".", "/"
+    )  # A parameter's name may have no dot, and must differ from every method's.
 
 
 def read_members(
-    entries: StateEntries, sources: Iterable[Source], homes: Sequence[torch.device | None]
+    entries: StateEntries, sources: Iterable[Source], fixed_devices: Sequence[torch.device | None]
 ) -> tuple[dict[StateEntry, Tensor], list[dict[StateEntry, Tensor]], list[dict[str, Any]]]:
     """Read snapshots one at a time: the tensors equal in all, each member's others, and each member's extra state."""
     members: list[dict[StateEntry, Tensor]] = []
     extras, divergence = list[dict[str, Any]](), Divergence("Leave it out.")
 
-    def read(index: int, source: Source, home: torch.device | None) -> None:
-        """As a function, it lets go of each file before the next is read."""
+    def read(index: int, source: Source, fixed_device: torch.device | None) -> None:
+        """Read one snapshot. This is a function so that each file is freed before the next is read."""
         values, extra = entries.match(loaded := load(source, index))
         trained = {p.name: value for p, value in values.items() if not p.is_buffer or p.name.endswith(STATISTICS)}
         divergence.add(loaded.title(index), trained, trained)
         first = members[0] if members else {}
         members.append(
             {
-                entry: first[entry] if entry in first and same(first[entry], value) else value.to(home, copy=True)
+                entry: first[entry]
+                if entry in first and same(first[entry], value)
+                else value.to(fixed_device, copy=True)
                 for entry, value in values.items()
             }
         )
         extras.append(copy.deepcopy(extra))
 
-    for index, (source, home) in enumerate(zip(sources, homes, strict=True)):
-        read(index, source, home)
+    for index, (source, fixed_device) in enumerate(zip(sources, fixed_devices, strict=True)):
+        read(index, source, fixed_device)
     divergence.finish()
     first = members[0]
     if any(member.keys() != first.keys() for member in members):

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from lightning_snapshot.base.private import assert_async
 from lightning_snapshot.base.structure import Path, map_tensors, rebuild, replaced, tensors_in
-from lightning_snapshot.base.tensors import wide
+from lightning_snapshot.base.tensors import sum_dtype
 from lightning_snapshot.ensemble import averaging
 from lightning_snapshot.ensemble.carried import Carried, Origin
-from lightning_snapshot.ensemble.outputs import NAME_A_TARGET, gaussian_pair, items_like, narrowed, where
+from lightning_snapshot.ensemble.outputs import NAME_A_TARGET, cast_back, gaussian_pair, items_like, where
 from lightning_snapshot.ensemble.per_member import Guard
 
 
@@ -32,7 +32,7 @@ def copied(output: Any) -> Any:
 
 
 class Dropped:
-    """A part that the user does not want."""
+    """A part of the output that is replaced by ``None``."""
 
     def add(self, value: Any, share: float) -> None:
         pass
@@ -79,12 +79,12 @@ def _mismatch(value: Any, shape: torch.Size, path: Path) -> ValueError:
     return ValueError(f"The members' {where(path)} cannot be paired: {tuple(shape)} and {found}. {NAME_A_TARGET}")
 
 
-class Fractional:
+class FloatingPoint:
     """A floating-point tensor like `first`, which is averaged in at least float32."""
 
     def __init__(self, first: Tensor, running: averaging.Running[Tensor], path: Path) -> None:
         self._shape, self._dtype, self._running, self._path = first.shape, first.dtype, running, path
-        self._wide = wide(first.dtype)
+        self._wide = sum_dtype(first.dtype)
 
     def add(self, value: Any, share: float) -> None:
         if not isinstance(value, Tensor) or value.shape != self._shape:
@@ -93,7 +93,7 @@ class Fractional:
             self._running.add(value if value.dtype is self._wide else value.to(self._wide), share)
 
     def result(self) -> Tensor:
-        return narrowed(self._running.result(), self._dtype)
+        return cast_back(self._running.result(), self._dtype)
 
 
 class Median:
@@ -121,7 +121,7 @@ class Agreed:
         if not isinstance(value, Tensor) or value.shape != self._first.shape:
             raise _mismatch(value, self._first.shape, self._path)
         if torch.compiler.is_compiling():
-            assert_async((value == self._first).all(), "The members disagree on an integer output.")
+            assert_async((value == self._first).all(), f"The members disagree on an integer output. {NAME_A_TARGET}")
         elif not torch.equal(value, self._first):
             raise ValueError(
                 f"The members' {where(self._path)} is {value.dtype} and they disagree on it, so it has no average. "
@@ -133,7 +133,7 @@ class Agreed:
 
 
 class MeanAndVariance:
-    """A container with a mean and a variance, which become the mixture's. `rest` averages it in other respects."""
+    """Averages a container's mean and variance as a mixture. `rest` averages its other items."""
 
     def __init__(self, rest: Sum, is_kept: Callable[[Path], bool], *, checks_values: bool) -> None:
         self._checks_values = checks_values
@@ -145,14 +145,16 @@ class MeanAndVariance:
         mean, variance = gaussian_pair(tensors, checks_values=self._checks_values)
         self._path, self._dtype = variance, tensors[variance].dtype
         if share:
-            self._gaussian.add((tensors[mean].to(wide(self._dtype)), tensors[variance].to(wide(self._dtype))), share)
+            self._gaussian.add(
+                (tensors[mean].to(sum_dtype(self._dtype)), tensors[variance].to(sum_dtype(self._dtype))), share
+            )
 
     def result(self) -> Any:
-        return replaced(self._rest.result(), self._path, narrowed(self._gaussian.result()[1], self._dtype))
+        return replaced(self._rest.result(), self._path, cast_back(self._gaussian.result()[1], self._dtype))
 
 
 def carrying(make: Callable[[Tensor], Sum], origins: frozenset[Origin]) -> Sum:
-    """The sum that `make` gives for the first value, with each member's own value kept in the result.
+    """A sum whose result also holds each member's own value. `make` gives the ordinary sum for the first value.
 
     Features that have no average can still go on to the next target, so their error waits until they are used.
     """

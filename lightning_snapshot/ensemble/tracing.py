@@ -27,8 +27,8 @@ class Tracing:
     """Runs a call inside a graph only if the members need no checks between calls, which a graph cannot make.
 
     Args:
-        runner: The ensemble's.
-        calls: The ensemble's.
+        runner: The ensemble's runner.
+        calls: The ensemble's averaged calls.
         output: Computes the ensemble's output from the inputs, the calls, and the caller's modules.
         with_a_caller: Whether any code runs around the targets.
     """
@@ -66,13 +66,13 @@ class Tracing:
         return output
 
     def _plain(self, sources: Sequence[Mapping[StateEntry, Tensor]], shared: list[Tensor]) -> tuple[Calls, Layers]:
-        """Replicas of the members and of the caller that have no aliases, which torch's compilers do not take."""
+        """Replicas of the members and the caller with plain tensors, since torch's compilers do not take aliases."""
         group = self._calls.group
         members = [each.plain(own, group.written, shared) for each, own in zip(group.members, sources, strict=True)]
         calls = self._calls.with_group(group.with_members(members))
-        spare, caller = self._runner.spare_caller(calls) if self._with_a_caller else (None, None)
-        calls.group.begin(caller, spare.baseline if spare else None)
-        return calls, spare.layers if spare else {}
+        replica, caller = self._runner.replica_caller(calls) if self._with_a_caller else (None, None)
+        calls.group.begin(caller, replica.baseline if replica else None)
+        return calls, replica.layers if replica else {}
 
     def _directly(self, inputs: Inputs) -> Any:
         return self._runner.direct(partial(self._output, inputs, self._calls), with_a_caller=self._with_a_caller)

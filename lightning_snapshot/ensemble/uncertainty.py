@@ -8,7 +8,7 @@ from torch.special import entr
 
 from lightning_snapshot.base.arguments import choice
 from lightning_snapshot.base.structure import tensors_in
-from lightning_snapshot.base.tensors import wide
+from lightning_snapshot.base.tensors import sum_dtype
 from lightning_snapshot.ensemble import averaging
 from lightning_snapshot.ensemble.outputs import prediction_path
 
@@ -20,8 +20,8 @@ class Uncertainty(NamedTuple):
     """One value for each sample (and pixel, token or label). Entropies are in nats, and ``None`` for regression.
 
     Attributes:
-        entropy: The entropy of the mean prediction: all of the doubt.
-        mutual_information: That less the members' mean entropy: the doubt that comes from their differences.
+        entropy: The entropy of the mean prediction, which is the total uncertainty.
+        mutual_information: `entropy` minus the members' mean entropy: the part that comes from their differences.
         disagreement: The members' standard deviation: of the predicted class's probability, or of the predicted
             value. It leaves out the noise in the data, so it is far too narrow to be an interval.
 
@@ -46,7 +46,7 @@ def uncertainty(
     """
     choice("task", task, TASKS)
     stacked = tensors_in(member_outputs)[prediction_path(member_outputs)]
-    stacked = stacked.to(wide(stacked.dtype))
+    stacked = stacked.to(sum_dtype(stacked.dtype))
 
     def spread(values: Tensor) -> Tensor:
         return averaging.mean((values - averaging.mean(values, shares)).square(), shares).sqrt()

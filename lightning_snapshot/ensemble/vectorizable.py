@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_snapshot.base.copier import IMMUTABLE
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.structure import tensors_in
-from lightning_snapshot.base.tensors import is_fractional, same
+from lightning_snapshot.base.tensors import is_float_or_complex, same
 from lightning_snapshot.ensemble.address import ABSENT
 from lightning_snapshot.ensemble.entries import StateEntry
 from lightning_snapshot.ensemble.layout import ModuleLayout
@@ -22,7 +22,7 @@ def refuse(cause: str) -> NoReturn:
 
 
 def refuse_unlike_members(layout: ModuleLayout, members: Sequence[Member], stacks: Mapping[StateEntry, Tensor]) -> None:
-    """One replica can stand for all only if they differ in nothing but `stacks`."""
+    """Raise unless the members differ only in `stacks`. Otherwise one replica cannot compute for all."""
     *older, newest = members
     if owned := [entry.name for entry in newest.sources if any(member.owns(entry) for member in members)]:
         refuse(f"its members have changed their own {listed(owned)}, as layers do that merge in `eval()`")
@@ -55,9 +55,11 @@ def agree(expected: Any, found: Any) -> bool:
 def _is_near(expected: Tensor, found: Tensor) -> bool:
     if expected.shape != found.shape or not expected.numel():
         return expected.shape == found.shape
-    is_rounded = (is_fractional(expected) and expected.itemsize < 4) or torch.is_autocast_enabled(expected.device.type)
+    is_rounded = (is_float_or_complex(expected) and expected.itemsize < 4) or torch.is_autocast_enabled(
+        expected.device.type
+    )
     tolerance = 0.2 if is_rounded else 0.01
-    if not is_fractional(expected):  # Rounding can tip a near tie, so a few decisions may differ.
+    if not is_float_or_complex(expected):  # Rounding can tip a near tie, so a few decisions may differ.
         return int((expected != found).sum()) <= tolerance * expected.numel()
     allowance = tolerance * float(expected.detach().abs().nan_to_num(0, 0).max())
     return bool(torch.isclose(found.to(expected.dtype), expected, rtol=0, atol=allowance, equal_nan=True).all())

@@ -14,7 +14,7 @@ from lightning_snapshot.base.copier import IMMUTABLE, NotCopied
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.replica import alias_of
 from lightning_snapshot.base.structure import leaves, map_leaves
-from lightning_snapshot.base.tensors import is_fractional
+from lightning_snapshot.base.tensors import is_float_or_complex
 from lightning_snapshot.ensemble import batching, caches
 from lightning_snapshot.ensemble.address import ABSENT, Address
 from lightning_snapshot.ensemble.audit import SharedWrite
@@ -22,7 +22,7 @@ from lightning_snapshot.ensemble.entries import StateEntry
 from lightning_snapshot.ensemble.group import FirstCall, MemberGroup
 from lightning_snapshot.ensemble.inputs import Inputs, copy_for, refuse_lost_writes
 from lightning_snapshot.ensemble.layout import ModuleLayout
-from lightning_snapshot.ensemble.member import Member, another_alias
+from lightning_snapshot.ensemble.member import Member, realias
 from lightning_snapshot.ensemble.per_member import is_per_member, members_of
 from lightning_snapshot.ensemble.sums import copied
 from lightning_snapshot.ensemble.vectorizable import agree, refuse, refuse_unlike_members
@@ -48,7 +48,7 @@ class Vectorized(NotCopied):
         self._batches_inputs, self._lock = False, threading.Lock()
 
     def run(self, key: int, inputs: Inputs, first: FirstCall | None) -> MemberOutputs:
-        """Call the module with this key, and return what gives each member's output."""
+        """Call the module with this key. Returns a function from a member's index to its output."""
         self._refuse_writes()
         self._catch_up()
         try:
@@ -66,7 +66,7 @@ class Vectorized(NotCopied):
         return outputs
 
     def _checked(self, key: int, inputs: Inputs, first: FirstCall) -> MemberOutputs:
-        """A first call is audited, and compared with the loop unless it fills a cache."""
+        """Make a first call: audit it, and compare it with the loop unless it fills a cache."""
         expected = None
         if not any(caches.is_a_cache(leaf) for _, leaf in leaves(inputs)):
             expected = [copied(self._group.run(key, inputs, first, index)) for index in range(self._count)]
@@ -79,7 +79,7 @@ class Vectorized(NotCopied):
             return first.audit.run(0, partial(self._call, key, inputs), protected)  # type: ignore[no-any-return]
 
         try:
-            outputs = self._with_room_for_each_member(call) if expected else call()
+            outputs = self._retrying_with_batched_inputs(call) if expected else call()
         except SharedWrite as write:
             refuse(f"`forward` writes to {self._layout.name_of(write.address)}")
         except RuntimeError as error:
@@ -91,8 +91,8 @@ class Vectorized(NotCopied):
             refuse("its output under torch's `vmap` is not the loop's, as when a layer takes another path for speed")
         return outputs
 
-    def _with_room_for_each_member(self, call: Callable[[], MemberOutputs]) -> MemberOutputs:
-        """`shared += adapter(x)` fails unless `shared` is batched, which it is if the inputs are."""
+    def _retrying_with_batched_inputs(self, call: Callable[[], MemberOutputs]) -> MemberOutputs:
+        """Call, and on failure batch the inputs too: `shared += adapter(x)` needs `shared` to be batched."""
         try:
             return call()
         except RuntimeError:
@@ -106,7 +106,7 @@ class Vectorized(NotCopied):
     def _call(self, key: int, inputs: Inputs) -> MemberOutputs:
         layer, (args, kwargs) = self._replica.layers[key], inputs
         if len(args) == 1 and type(args[0]) is Tensor and not (kwargs or self._batches_inputs):
-            return batching.each_members(self._count, lambda: layer(args[0].clone()), ())
+            return batching.member_outputs_of(self._count, lambda: layer(args[0].clone()), ())
         stacks: dict[int, Tensor] = {}
         for _, leaf in leaves(inputs):
             if is_per_member(leaf):
@@ -115,7 +115,7 @@ class Vectorized(NotCopied):
                 stacks[id(leaf)] = torch.stack(list(members_of(leaf)))
             elif caches.is_a_cache(leaf):
                 batching.take_empty_cache(leaf, self._count)
-            elif self._batches_inputs and is_fractional(leaf):
+            elif self._batches_inputs and is_float_or_complex(leaf):
                 stacks[id(leaf)] = leaf.expand(self._count, *leaf.shape)
 
         def call(*tensors: Tensor) -> Any:
@@ -126,13 +126,13 @@ class Vectorized(NotCopied):
             refuse_lost_writes(layer, 0, given, own)
             return output
 
-        return batching.each_members(self._count, call, list(stacks.values()))
+        return batching.member_outputs_of(self._count, call, list(stacks.values()))
 
     def _rebound(self, code: Any) -> Any:
         return self._replica.copier(self._group.caller_layers, 0, alias_of).rebound(code)
 
     def _catch_up(self) -> None:
-        """Follow what has been done to the members. A setting is passed on, and anything else takes a new copy."""
+        """Bring the replica up to date with the members. Changed settings are copied; other changes rebuild it."""
         group = self._group
         now: list[object] = [group.newest_watch, *(member.baseline for member in group.members)]
         if len(now) == len(self._copied_from) and all(map(is_, now, self._copied_from, strict=True)):
@@ -150,7 +150,7 @@ class Vectorized(NotCopied):
             self._copied_from = now
 
     def _follow(self) -> bool:
-        """Take the changes to the newest member if all are to plain values, and return whether they were."""
+        """Copy the newest member's changes if they are all to immutable values. Returns whether they were."""
         values = {address: address.read(self._group.members[-1].layers) for address in self._newest.changes()}
         if not all(not at.path and (type(value) in IMMUTABLE or value is ABSENT) for at, value in values.items()):
             return False
@@ -163,4 +163,4 @@ class Vectorized(NotCopied):
     def _copy_newest(self, *tensors: Tensor) -> Member:
         newest = self._group.members[-1]
         by_id = {id(entry.read(newest.layers)): tensor for entry, tensor in zip(self.stacks, tensors, strict=True)}
-        return newest.copy(lambda tensor: by_id[id(tensor)] if id(tensor) in by_id else another_alias(tensor))
+        return newest.copy(lambda tensor: by_id[id(tensor)] if id(tensor) in by_id else realias(tensor))

@@ -15,8 +15,8 @@ from lightning_snapshot.storage.files import PathLike
 from lightning_snapshot.storage.formats import HEADER
 from lightning_snapshot.storage.snapshot import plain_state_dict
 from lightning_snapshot.training.callback import callbacks_of
+from lightning_snapshot.training.clock import Clock
 from lightning_snapshot.training.recording import RecordingCallback
-from lightning_snapshot.training.steps import Clock
 
 
 class PostHocEMACallback(RecordingCallback):
@@ -87,7 +87,7 @@ class PostHocEMACallback(RecordingCallback):
         present = callbacks_of(trainer)
         vars(trainer)["callbacks"] = [*present, *(average for average in self._averages if average not in present)]
         super().setup(trainer, pl_module, stage)
-        for callback in callbacks_of(trainer):  # Those that are set up already have yet to meet the new ones.
+        for callback in callbacks_of(trainer):  # Those that were set up earlier have not seen the new ones.
             if isinstance(callback, EMACallback):
                 callback.setup(trainer, pl_module, stage)
 
@@ -105,7 +105,7 @@ class PostHocEMACallback(RecordingCallback):
         assert self._series
         self._series.writer.check()
         due = (self._progress["step"] // self.save_every_n_steps + 1) * self.save_every_n_steps
-        # The first count may be one too high, but takes no wait for the device.
+        # The first count needs no wait for the device but may be one too high, so the second confirms it.
         if self._averages[0]._current().shadow.counters.averaged_steps >= due and self._step() >= due:
             total = self._clock.total
             self._save(trainer, finished=total is not None and self._clock.now(trainer) >= total)
@@ -124,7 +124,7 @@ class PostHocEMACallback(RecordingCallback):
         return self._averages[0].num_averaged_steps
 
     def _step(self) -> int:
-        """A file is labelled with the step of the last update, which is where its profiles end."""
+        """The step of the last update. It labels a file, since the file's profiles end there."""
         average = self._averages[0]
         return average.num_averaged_steps // average.every_n_steps * average.every_n_steps
 

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_snapshot.base import arguments
 from lightning_snapshot.base.mixing import mix
 from lightning_snapshot.posthoc.profiles import Profile, fit_profile
-from lightning_snapshot.posthoc.saves import Reader
+from lightning_snapshot.posthoc.saves import SaveReader
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.folder import RunFile, lineage, require
 from lightning_snapshot.storage.snapshot import Snapshot, header_of
@@ -102,7 +102,7 @@ def reconstruct_ema(
         rank_zero_info(message)
 
     def averages() -> Iterator[tuple[str, Mapping[str, Any]]]:
-        reader = Reader(saves, weights_only=weights_only)
+        reader = SaveReader(saves, weights_only=weights_only)
         for save in reversed(saves):
             yield from ((save.path, state) for state in reversed(reader.averages(save)))
 

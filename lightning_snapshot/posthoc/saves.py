@@ -10,7 +10,9 @@ from lightning_snapshot.base.tensors import fingerprint, is_plain, same
 from lightning_snapshot.storage import files
 from lightning_snapshot.storage.snapshot import Snapshot, header_of
 
-type Stored = dict[str, tuple[int, tuple[Any, ...]]]  # The number of the save that holds it, and a mark of its values.
+type Stored = dict[
+    str, tuple[int, tuple[Any, ...]]
+]  # By key: the number of the save that holds it, and its fingerprint.
 
 _SMALL = 4096  # Bytes. A tensor of this size is not worth a reference to another file.
 
@@ -40,7 +42,7 @@ def leave_out_stored(states: list[dict[str, Any]], model: nn.Module, stored: Sto
     return result
 
 
-class Reader:
+class SaveReader:
     """Reads the complete averages of `saves`."""
 
     def __init__(self, saves: Sequence[Snapshot], *, weights_only: bool) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_snapshot.base.names import listed
-from lightning_snapshot.base.tensors import is_fractional, same
+from lightning_snapshot.base.tensors import is_float_or_complex, same
 from lightning_snapshot.storage import files
 
 _CONFIG, _INDEX, _SUFFIX = "config.json", ".index.json", "_ema"
@@ -92,7 +92,7 @@ def _is_a_statistic(key: str, value: Tensor) -> bool:
 
 def _is_untouched(value: Tensor) -> bool:
     """Whether it cannot be the average of a parameter that has trained: it holds integers, only zeros or only ones."""
-    return not is_fractional(value) or not value.any() or bool((value == 1).all())
+    return not is_float_or_complex(value) or not value.any() or bool((value == 1).all())
 
 
 def _are_unrelated(first: Tensor, second: Tensor) -> bool:

@@ -39,13 +39,13 @@ def write(path: files.PathLike, members: Sequence[Mapping[str, Any]], settings: 
 
 
 def saved_in(contents: Mapping[str, Any], path: object) -> SavedEnsemble | None:
-    """The ensemble in a file's contents, if it is such a file."""
+    """The ensemble in a file's contents, or ``None`` if `save` did not write the file."""
     header = header_of(contents, path)
     return SavedEnsemble(contents["members"], header["ensemble"], header["left_out"]) if "ensemble" in header else None
 
 
 def read(path: files.PathLike, *, weights_only: bool) -> SavedEnsemble:
-    """Read such a file."""
+    """Read a file that `save` wrote."""
     if saved := saved_in(files.read(path, weights_only=weights_only), path):
         return saved
     raise ValueError(f"{path} was not written by `save`. Give snapshots to `SnapshotEnsembleModule(model, snapshots)`.")

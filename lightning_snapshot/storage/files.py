@@ -83,7 +83,9 @@ def write_whole(path: str, dump: Callable[[IO[bytes]], object]) -> None:
             if is_local:
                 file.flush()
                 os.fsync(file.fileno())
-        if type(filesystem).mv is fsspec.AbstractFileSystem.mv:  # That copies too, but reads brackets as a pattern.
+        if (
+            type(filesystem).mv is fsspec.AbstractFileSystem.mv
+        ):  # The default `mv` copies too, and takes brackets for a glob.
             filesystem.cp_file(unfinished, inner)
         else:
             (os.replace if is_local else filesystem.mv)(unfinished, inner)
@@ -184,7 +186,7 @@ def _checksum(file: IO[bytes], entry: zipfile.ZipInfo) -> int | None:
 def _is_a_whole_archive(file: IO[bytes]) -> bool:
     try:
         _verify(file)
-    except Exception:  # As for the decoders.
+    except Exception:  # A damaged archive can raise any exception.
         return False
     return True
 

@@ -18,8 +18,8 @@ class RunFile(NamedTuple):
 
     Attributes:
         serial: Counts the writes to a folder across resumes, so that no name is used twice.
-        run: What tells one run's files from another's.
-        label: What the file's number counts.
+        run: The run's random ID.
+        label: ``"cycle"`` or ``"save"``.
     """
 
     serial: int
@@ -29,7 +29,7 @@ class RunFile(NamedTuple):
 
     @classmethod
     def at(cls, path: str) -> RunFile | None:
-        """The file at `path`, if it has such a name."""
+        """Parse the name of the file at `path`. Returns ``None`` if this package does not name files so."""
         match = _NAME.fullmatch(name_of(path))
         return cls(int(match[5]), match[4], match[1], Snapshot(int(match[2]), int(match[3]), path)) if match else None
 
@@ -92,7 +92,7 @@ def read_folder(folder: files.PathLike, last: int | None = None, *, weights_only
 
 
 def require(snapshots: list[Snapshot]) -> list[Snapshot]:
-    """`snapshots`, which are in one folder, once it is sure that all are there."""
+    """Return `snapshots`, which are in one folder, or raise if a file is missing."""
     folder = snapshots[0].path.rpartition("/")[0]
     present = set(files.names_in(folder))
     if missing := [name for snapshot in snapshots if (name := name_of(snapshot.path)) not in present]:
@@ -105,11 +105,11 @@ def require(snapshots: list[Snapshot]) -> list[Snapshot]:
 def claim_folder(parent: str, name: str) -> str:
     """Create a folder in `parent` that no other run has: ``name``, or else ``name-2`` and so on."""
     for number in itertools.count(1):
-        folder = f"{files.locate(parent)}/{name}" + f"-{number}" * (number > 1)
+        folder = f"{files.locate(parent)}/{name}" + (f"-{number}" if number > 1 else "")
         if not files.exists(folder):
             try:
                 files.make_folder(folder, exist_ok=False)
-            except FileExistsError:  # A run beside this one was quicker.
+            except FileExistsError:  # Another run has just created it.
                 continue
             break
     return folder

@@ -84,7 +84,7 @@ def is_a_model_folder(location: str, name: str | None) -> bool:
 
 
 def main_weights(contents: State) -> State | None:
-    """The state dict in a checkpoint, or `contents` itself if it is one."""
+    """The state dict in a checkpoint, `contents` itself if it is a state dict, or ``None``."""
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(contents.get(key), Mapping):
             return contents[key]  # type: ignore[no-any-return]

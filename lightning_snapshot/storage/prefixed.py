@@ -21,7 +21,7 @@ def was_updated(average: Mapping[str, Any]) -> bool:
 
 
 def paired(average: Mapping[str, Any], raw: Mapping[str, Any]) -> dict[str, Any] | str:
-    """`raw` with the average's tensors in place of those of the same names, or why there is no sure way to do that.
+    """`raw` with the average's tensors in place of its own, or an error message if they cannot be matched.
 
     The average may be of the whole module or of one submodule. It may be wrapped in a ``module``, as timm's is, and its
     names may have lost their dots, as in latent diffusion.
@@ -44,7 +44,10 @@ def paired(average: Mapping[str, Any], raw: Mapping[str, Any]) -> dict[str, Any]
             return (
                 f"its `{KEY}` could be the average of any of {listed(map(repr, fits))}; take the tensors out yourself"
             )
-    return f"the names and shapes in its `{KEY}` ({listed(average, 2)}) are not those of any part of the model"
+    return (
+        f"the names and shapes in its `{KEY}` ({listed(average, 2)}) are not those of any part of the model; "
+        "take the tensors out yourself"
+    )
 
 
 def _under(

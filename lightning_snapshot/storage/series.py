@@ -16,9 +16,9 @@ class Series:
     """One run's files.
 
     Attributes:
-        run: What tells this run's files from any other's.
+        run: The run's random ID.
         folder: Where new files go.
-        label: What the number in a file's name counts.
+        label: ``"cycle"`` or ``"save"``, with which each file's name starts.
         beside: The unfinished runs whose files were in the folder when this one came to it.
     """
 
@@ -45,12 +45,12 @@ class Series:
         return bool(found) and (not files.exists(self.folder) or set(newest) <= set(found))
 
     def has_finished_after(self, step: int) -> bool:
-        """Whether the run went on from this step, to its end."""
+        """Whether the folder has this run's last planned file, from after `step`."""
         newest = newest_of_each_run(files_in(self.folder)).get(self.run)
         return newest is not None and newest.snapshot.step > step and is_finished(newest.header())
 
     def look_in(self, folder: str) -> None:
-        """Take the earlier files from `folder`, wherever it has them."""
+        """Make `folder` the run's folder, and use its copies of the earlier files where it has them."""
         found = files_in(folder)
         here = {name_of(file.snapshot.path): file.snapshot for file in found}
         self._snapshots = [here.get(name_of(snapshot.path), snapshot) for snapshot in self._snapshots]
@@ -73,7 +73,7 @@ class Series:
         self._serial = max([self._serial, *(file.serial for file in (*found, *files_in(self.folder)))])
         self.look_in(folder)
         missing = [snapshot for snapshot in self._snapshots if not files.exists(snapshot.path)]
-        self._snapshots = [self._taken_along(snapshot) for snapshot in self._snapshots if snapshot not in missing]
+        self._snapshots = [self._copied_to_folder(snapshot) for snapshot in self._snapshots if snapshot not in missing]
         return missing
 
     def add(
@@ -120,20 +120,20 @@ class Series:
         self.writer.write(every[-1].path, contents, check, take_note, is_a_copy=is_a_copy)
 
     def state(self) -> dict[str, Any]:
-        """Plain data that names only whole files."""
+        """The series as plain data. This waits for a write in flight, so that it lists only whole files."""
         snapshots = [(snapshot.cycle, snapshot.step, snapshot.path) for snapshot in self.snapshots]
         state = {"run": self.run, "folder": self.folder, "label": self.label, "files": snapshots}
         return state | {"serial": self._serial, "beside": list(self.beside)}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Series:
-        """The inverse of `state`."""
+        """The series that `state` describes."""
         snapshots = [Snapshot(*fields) for fields in state["files"]]
         series = cls(state["run"], state["folder"], state["label"], snapshots, state["serial"])
         series.beside = state.get("beside", [])
         return series
 
-    def _taken_along(self, snapshot: Snapshot) -> Snapshot:
+    def _copied_to_folder(self, snapshot: Snapshot) -> Snapshot:
         path = f"{self.folder}/{name_of(snapshot.path)}"
         if path != snapshot.path:
             files.copy(snapshot.path, path)

@@ -42,7 +42,7 @@ def whole(folder: str, meta: dict[str, Any], *, weights_only: bool) -> dict[str,
     index = reader.read_metadata()
     paths = {key: path[1:] for key, path in index.planner_data.items() if path[0] in _MODEL_KEYS}
     entries = {key: index.state_dict_metadata[key] for key in paths}
-    values = {key: _room_for(entry) if hasattr(entry, "size") else io.BytesIO() for key, entry in entries.items()}
+    values = {key: _empty_like(entry) if hasattr(entry, "size") else io.BytesIO() for key, entry in entries.items()}
     _load(values, reader, weights_only=weights_only)
     state: dict[Any, Any] = {}
     for key, path in paths.items():
@@ -65,33 +65,33 @@ def with_tensors(
     Args:
         state: The state. One that has no stubs is returned as it is.
         folder: The checkpoint.
-        own_part: For a weight's name and stub: the room for this rank's part, and what to put in place of the stub.
-            With ``None``, the whole tensor is read.
+        own_part: Given a weight's name and stub, returns a tensor to read this rank's part into, and the stub's
+            replacement. If it returns ``None``, the whole tensor is read.
         weights_only: Whether to refuse an index that could run code as it loads.
     """
     if not is_in_parts(state):
         return state
     reader = _reader(f"{folder}/{os.path.basename(state['parts'])}", weights_only=weights_only)
-    entries, rooms, results = reader.read_metadata().state_dict_metadata, dict[str, Tensor](), dict[str, Any]()
+    entries, destinations, results = reader.read_metadata().state_dict_metadata, dict[str, Tensor](), dict[str, Any]()
 
     def filled(name: str, node: Any) -> Any:
         if isinstance(node, dict) and (key := node.get("in_parts")) is not None:
-            if key not in rooms:
+            if key not in destinations:
                 part = own_part(name, node)  # type: ignore[arg-type]
                 if part is None or tuple(entries[key].size) != vars(part[0])["global_shape"]:
-                    room = _room_for(entries[key])
-                    part = room, room.view(node["shape"])
-                rooms[key], results[key] = part
+                    destination = _empty_like(entries[key])
+                    part = destination, destination.view(node["shape"])
+                destinations[key], results[key] = part
             return results[key]
         items = children(node) if isinstance(node, dict) else None
         return node if items is None else rebuild(node, {key: filled(key, item) for key, item in items.items()})
 
     result = filled("", {key: value for key, value in state.items() if key != "parts"})
-    _load(rooms, reader, weights_only=weights_only)
+    _load(destinations, reader, weights_only=weights_only)
     return result | {"format": FORMAT}
 
 
-def _room_for(entry: Any) -> Tensor:
+def _empty_like(entry: Any) -> Tensor:
     return torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
 
 
@@ -112,7 +112,7 @@ class _NotPlain(pickle.UnpicklingError):
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """torch would load the index as any pickle, which could run code."""
+    """Loads the index with only torch's own classes. torch would load any pickle, which could run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         is_a_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
@@ -154,7 +154,7 @@ def _load(values: dict[str, Any], reader: Any, *, weights_only: bool) -> None:
     planner: Any = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.load_bytes = load_bytes
     try:
-        with warnings.catch_warnings(action="ignore"):  # torch warns that this is one process, which is meant.
+        with warnings.catch_warnings(action="ignore"):  # torch warns that there is no process group.
             dcp.load(values, storage_reader=reader, planner=planner, no_dist=True)
     except dcp.CheckpointException as error:
         raise _unreadable(reader.path, next(iter(error.failures.values()))[0]) from error

@@ -50,7 +50,7 @@ class Snapshot:
 
 
 def copied_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy that keeps its ties and its modules' versions. A file is mapped into memory, and may be overwritten."""
+    """A copy of a state dict, with its ties and module versions, that does not depend on a memory-mapped file."""
     keys = {key: identity(value) if isinstance(value, Tensor) else id(value) for key, value in state.items()}
     originals = {keys[key]: value for key, value in state.items()}
     copies = {

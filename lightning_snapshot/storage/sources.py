@@ -25,7 +25,7 @@ class Loaded(NamedTuple):
     """One set of weights.
 
     Attributes:
-        label: What to call it in an error.
+        label: Its name in error messages.
         state: The state dict. Its tensors are the caller's, or are mapped from the file.
         frozen: The dtype and fingerprint of each parameter that the file leaves out.
         checkpoint: All that the file holds.
@@ -37,7 +37,7 @@ class Loaded(NamedTuple):
     checkpoint: Mapping[str, Any]
 
     def title(self, index: int) -> str:
-        """What to call it among several, which a comparison numbers from 1."""
+        """Its name in an error about several snapshots, numbered from 1 as in a comparison."""
         return f"snapshot {index + 1} from {self.label}"
 
 

@@ -16,7 +16,7 @@ from lightning_snapshot.storage.files import write_whole
 
 
 class Writer:
-    """Has one write in flight, from one set of host tensors that it reuses: fresh pages cost more than the copy."""
+    """Writes one file at a time in a thread. It reuses its host buffers, as allocating costs more than copying."""
 
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []
@@ -36,7 +36,7 @@ class Writer:
     ) -> None:
         """Start writing `contents` as they are now. In the background, `check` runs first and `then` last.
 
-        `is_a_copy` says that they are on the host, and that nothing will change them.
+        `is_a_copy` says that `contents` are on the host and will not change, so they need no copy.
         """
         self.wait()
         staged = contents if is_a_copy else self._staged(contents)
@@ -76,7 +76,7 @@ class Writer:
         def stage(tensor: Tensor) -> Tensor:
             if not is_plain(tensor):
                 return copy.deepcopy(tensor).cpu()
-            first = firsts.setdefault(address := tensor.data_ptr(), tensor)  # Most have an address to themselves.
+            first = firsts.setdefault(address := tensor.data_ptr(), tensor)  # Tied tensors share an address.
             key = address if first is tensor or identity(first) == identity(tensor) else identity(tensor)
             if (buffer := staged.get(key)) is None:
                 buffer = next(spare, None)

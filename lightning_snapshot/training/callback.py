@@ -9,9 +9,9 @@ import lightning.pytorch as pl
 import pytorch_lightning
 
 from lightning_snapshot.base import private
+from lightning_snapshot.base.intercept import intercept, is_intercepted
 from lightning_snapshot.base.names import is_a
-from lightning_snapshot.training.intercept import intercept, is_intercepted
-from lightning_snapshot.training.machines import refuse_what_needs_a_shared_folder
+from lightning_snapshot.training.machines import check_shared_folder
 from lightning_snapshot.training.sharded_saves import saving_in_parts
 from lightning_snapshot.training.strategies import check_strategy
 from lightning_snapshot.training.worker_results import WorkerResults
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 else:
 
     class _Callback(pl.Callback, pytorch_lightning.Callback):
-        """A callback to the Trainers of both of Lightning's namespaces."""
+        """A callback that the Trainers of both of Lightning's namespaces accept."""
 
 
 def callbacks_of(trainer: pl.Trainer) -> list[Any]:
@@ -29,14 +29,14 @@ def callbacks_of(trainer: pl.Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
-def for_given_weights(configured: Any) -> list[Any]:
+def without_weight_callbacks(configured: Any) -> list[Any]:
     """What `configure_callbacks` returned, except for the callbacks that would put in other weights or save them."""
     callbacks = configured if isinstance(configured, Sequence) else filter(None, [configured])
     return [each for each in callbacks if not is_a(each, "LeadingCallback", "WeightAveraging", "Checkpoint")]
 
 
 def log_when_due(trainer: pl.Trainer, name: str, value: Callable[[], float]) -> None:
-    """Give the loggers a value for this batch, if it is one that they log."""
+    """Log a value straight to the loggers, if they log this batch."""
     if trainer.loggers and (step := private.due_logger_step(trainer)) is not None:
         for logger in trainer.loggers:
             logger.log_metrics({name: value()}, step)
@@ -87,17 +87,17 @@ class LeadingCallback(_Callback):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self is _leading(trainer)[0]:
-            refuse_what_needs_a_shared_folder(trainer, callbacks_of(trainer))
+            check_shared_folder(trainer, callbacks_of(trainer))
 
     def _around_save(self, trainer: pl.Trainer, save: Callable[[], None]) -> None:
-        """Run one of the Trainer's saves, after `join_saves`."""
+        """Wrap one of the Trainer's saves. It is called only once `join_saves` has been."""
         save()
 
     def _continue_from(self, predecessor: Any) -> None:
         """Take the state of the callback that this one replaces, unless it has state already."""
 
-    def _launching_trainers(self) -> list[pl.Trainer]:
-        """The Trainers that have sent this callback to workers. In the parent, no hook tells it of them."""
+    def _parent_trainers(self) -> list[pl.Trainer]:
+        """The Trainers that have this callback. After `ddp_spawn`, no hook has run in the parent to tell it."""
         kinds = (pl.Trainer, pytorch_lightning.Trainer)
         trainers = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
         return [trainer for trainer in trainers if self in vars(trainer).get("callbacks", ())]

@@ -1,4 +1,4 @@
-"""What must be checked or done because the ranks may be on machines that share no folder. All of it is collective."""
+"""Support for ranks on machines that share no folder. Every rank must call these functions."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ def on_rank_zero[T](trainer: Trainer, action: Callable[[], T]) -> T:
     return shared  # type: ignore[no-any-return]
 
 
-def refuse_what_needs_a_shared_folder(trainer: Trainer, callbacks: Sequence[Any]) -> None:
+def check_shared_folder(trainer: Trainer, callbacks: Sequence[Any]) -> None:
     """Raise if the ranks have not all found the same checkpoint, or would scatter a sharded one over their machines."""
     if trainer.world_size == 1:
         return
@@ -45,7 +45,9 @@ def refuse_what_needs_a_shared_folder(trainer: Trainer, callbacks: Sequence[Any]
             f"The ranks would start from different checkpoints: {found}. Only the first machine writes checkpoints, so "
             "copy the one to resume from to the others, or keep checkpoints in a folder that all machines share."
         )
-    saving = [each for each in callbacks if is_a(each, "ModelCheckpoint")] * private.saves_sharded(trainer.strategy)
+    if not private.saves_sharded(trainer.strategy):
+        return
+    saving = [each for each in callbacks if is_a(each, "ModelCheckpoint")]
     for folder in (trainer.strategy.broadcast(str(callback.dirpath)) for callback in saving):
         if not all(_from_each_rank(_sees(trainer, folder))):
             raise RuntimeError(
@@ -69,7 +71,7 @@ def copy_to_other_machines(trainer: Trainer, folder: str, paths: Sequence[str]) 
 
 
 def _transfer(trainer: Trainer, path: str, wants: bool) -> str | None:
-    """Returns the error of a receiver that could not write. It still takes every chunk, so that no rank waits."""
+    """Send one file from the first rank. A rank that cannot write it reads on, and returns its error."""
     offset = 0
 
     def read() -> bytes:

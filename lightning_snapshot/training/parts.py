@@ -12,7 +12,7 @@ lazy from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 class Part:
-    """All of a tensor: what every rank has unless something is sharded.
+    """This rank's part of a tensor. The base class is the whole tensor, for a model that is not sharded.
 
     Attributes:
         live: This rank's part of the model's own memory. Autograd does not see writes to it, so
@@ -50,7 +50,7 @@ class Part:
 
     @cached_property
     def spec(self) -> Part | None:
-        """For a share of a tensor, a copy that can cut and gather, and keeps none of the model's memory alive."""
+        """A copy that can cut and gather but holds none of the model's memory, or ``None`` for a whole tensor."""
         if type(self) is Part:
             return None
         spec = copy.copy(self)
@@ -58,13 +58,13 @@ class Part:
         return spec
 
 
-class Share:
+class PartValues:
     """Values for this rank's `part` of a tensor, on their way into or out of a sharded checkpoint."""
 
     def __init__(self, values: Tensor, part: Part) -> None:
         self.values, self.part = values, part
 
-    def __deepcopy__(self, memo: object) -> Share:
+    def __deepcopy__(self, memo: object) -> PartValues:
         return self  # Lightning copies each callback's state as it loads, and a process group cannot be copied.
 
 

@@ -44,7 +44,7 @@ class RecordingCallback(LeadingCallback, ABC):
         """The number of steps that the run has taken, as its files count them."""
 
     def _open_series(self, trainer: Trainer, *, may_lack_files: bool = False) -> Series:
-        """Start a run or go on with one. The first rank looks at the folder, and every rank learns the outcome."""
+        """Start or resume a run's files. The first rank reads the folder, and sends the result to the others."""
         folder, parent = self.dirpath, trainer.log_dir or trainer.default_root_dir  # Every rank must ask.
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             folder, parent = None, str(self._worker_results.folder())  # A trial must not take the real run's folder.

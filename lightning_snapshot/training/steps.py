@@ -1,9 +1,7 @@
-"""What a step is. Averages follow *applied* steps; cycles follow *attempted* ones, on a `Clock`."""
+"""Intercepting optimizers' steps, and telling which of them changed the weights."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,8 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_snapshot.base.arguments import invalid
+from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.training.callback import callbacks_of
-from lightning_snapshot.training.intercept import intercept
 
 
 def chosen_optimizers(trainer: Trainer, index: int | None) -> Sequence[Optimizer]:
@@ -47,7 +45,7 @@ class StepWrapper:
                     self._patches.callback(intercept(stepper, "step", partial(self._step, optimizer)))
 
     def stop(self) -> None:
-        """Give the optimizers their own `step` back."""
+        """Restore each optimizer's own `step`."""
         self._patches.close()
 
     def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -154,49 +152,3 @@ def _has_gradients(optimizer: Optimizer) -> bool:
         return True
     # Under FSDP1 a rank may hold no part of any trained parameter. It must count with the others.
     return any(parameter.requires_grad and not parameter.numel() for group in parameters for parameter in group)
-
-
-@dataclass(frozen=True)
-class Clock:
-    """Counts attempted steps toward the end of a run.
-
-    Under automatic optimization this is `global_step`. Under manual optimization `max_steps` counts
-    every optimizer while `max_epochs` counts batches, so the clock follows whichever is further along.
-    """
-
-    max_steps: int | None
-    epoch_steps: int | None
-    manual: bool
-
-    @classmethod
-    def of(cls, trainer: Trainer) -> Clock:
-        """The clock for the Trainer's limits. The data must be set up, as it is from `on_train_start` on."""
-        max_steps = trainer.max_steps if trainer.max_steps >= 0 else None
-        return cls(max_steps, _steps_in_all_epochs(trainer), not trainer.lightning_module.automatic_optimization)
-
-    @property
-    def total(self) -> int | None:
-        """The length of the run, if it is known."""
-        return min((limit for limit in (self.max_steps, self.epoch_steps) if limit is not None), default=None)
-
-    def now(self, trainer: Trainer) -> int:
-        """The number of steps done."""
-        if not self.manual:
-            return trainer.global_step
-        batches: int = trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
-        total = self.total
-        if not total:
-            return batches
-        progress = ((trainer.global_step, self.max_steps), (batches, self.epoch_steps))
-        return max(done * total // limit for done, limit in progress if limit)
-
-
-def _steps_in_all_epochs(trainer: Trainer) -> int | None:
-    """`estimated_stepping_batches` without `max_steps`, and true to a GradientAccumulationScheduler."""
-    batches, epochs = trainer.num_training_batches, trainer.max_epochs
-    if epochs is None or epochs < 0 or math.isinf(batches):
-        return None
-    for callback in callbacks_of(trainer):
-        if hasattr(callback, "get_accumulate_grad_batches"):
-            return sum(math.ceil(batches / callback.get_accumulate_grad_batches(epoch)) for epoch in range(epochs))
-    return math.ceil(batches / trainer.accumulate_grad_batches) * epochs

@@ -21,9 +21,10 @@ _UNSUPPORTED_SUBCLASSES = ("DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAS
 
 
 def check_strategy(strategy: object, user: str, *, sharding: bool = True) -> None:
-    """Refuse a strategy that keeps weights or takes steps out of sight, or that shards if `user` cannot follow."""
-    if not is_a(strategy, *_WHOLE, *SHARDING * sharding) or is_a(strategy, *_UNSUPPORTED_SUBCLASSES):
-        supported = ["one device", "DDP (ddp, ddp_spawn, ddp_notebook)", *SHARDING * sharding]
+    """Raise if the class named `user` does not support `strategy`. `sharding` says whether it supports FSDP."""
+    sharded = SHARDING if sharding else ()
+    if not is_a(strategy, *_WHOLE, *sharded) or is_a(strategy, *_UNSUPPORTED_SUBCLASSES):
+        supported = ["one device", "DDP (ddp, ddp_spawn, ddp_notebook)", *sharded]
         raise RuntimeError(
             f"{user} would give wrong results under {type(strategy).__name__}. Use one of: {listed(supported)}."
         )
@@ -36,7 +37,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def remember_buffer_sync(ddp: nn.Module | None) -> Callable[[], None]:
-    """A function that re-arms DDP's pending buffer broadcast, which a validation spends on the average."""
+    """A function that restores DDP's pending buffer broadcast, which a validation's forward pass uses up."""
     if not isinstance(ddp, DistributedDataParallel):
         return lambda: None
     return partial(setattr, ddp, "require_forward_param_sync", ddp.require_forward_param_sync)
@@ -140,10 +141,11 @@ class RankLayout:
         if self._fsdp1_units:
             return self._fsdp1_state_dict(every_rank)
         state = self.model.state_dict()
-        for key, value in state.items() if self._on_mesh else ():
-            if hasattr(value, "full_tensor"):
-                whole = value.full_tensor()
-                state[key] = whole.cpu() if every_rank or self._strategy.is_global_zero else whole.new_empty(0)
+        if self._on_mesh:
+            for key, value in state.items():
+                if hasattr(value, "full_tensor"):
+                    whole = value.full_tensor()
+                    state[key] = whole.cpu() if every_rank or self._strategy.is_global_zero else whole.new_empty(0)
         return state
 
     def _fsdp1_state_dict(self, every_rank: bool) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 
 
 class WorkerResults:
-    """A private folder, named before any worker starts, because no hook runs in the parent."""
+    """Passes results through a private folder. It is named before any worker starts, as the parent gets no hook."""
 
     def __init__(self) -> None:
         self._folder = Path(tempfile.gettempdir(), f"lightning-snapshot-{uuid.uuid4().hex}")
@@ -40,7 +40,7 @@ class WorkerResults:
                 torch.save(state, self.folder() / "results")
 
     def collect(self) -> dict[str, Any] | None:
-        """What a worker left, once. A later forked worker finds it too, if the parent has not looked yet."""
+        """A worker's results, returned only once. A later forked worker gets them too if the parent has not yet."""
         file = self._folder / "results"
         if self._collected_by_worker:
             return None

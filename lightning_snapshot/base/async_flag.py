@@ -1,11 +1,11 @@
-"""Reading a value from an accelerator without making it run dry."""
+"""Reading a boolean from an accelerator without waiting for the work that is queued after it."""
 
 import torch
 from torch import Tensor
 
 
-class LaterFlag:
-    """A flag that is on its way to the host. Reading it waits only for the work that was queued before it."""
+class AsyncFlag:
+    """Starts copying a boolean to the host. `bool()` waits only for that copy."""
 
     def __init__(self, flag: Tensor) -> None:
         self._value = flag.to("cpu", non_blocking=True)  # torch gives this copy pinned memory.

@@ -10,15 +10,15 @@ from lightning_snapshot.base.structure import reachable_tensors
 from lightning_snapshot.ensemble.address import Address
 from lightning_snapshot.ensemble.entries import StateEntry
 from lightning_snapshot.ensemble.layout import ModuleLayout
-from lightning_snapshot.ensemble.member import Member, kept_copy
+from lightning_snapshot.ensemble.member import Member, shared_copy
 from lightning_snapshot.ensemble.watch import PlainState
 
 
 class Settings:
     """Finds the settings, such as a threshold, that the user has changed on the model.
 
-    Attributes that `forward` or `train` assign come from the model's own weights, so no member gets them. Nor the
-    values at `entries`, which the snapshots fill.
+    Attributes that `forward` or `train` assign may come from the model's own weights, so they are not settings.
+    Neither are the tensors at `entries`, which come from the snapshots.
     """
 
     def __init__(self, layout: ModuleLayout, entries: Iterable[StateEntry]) -> None:
@@ -34,18 +34,20 @@ class Settings:
         return self._watch.plain_state()
 
     def pass_on(self, members: Iterable[Member], written: Collection[tuple[int, str]]) -> bool:
-        """Give `members` the new settings, and return whether there were any. `written` are known to be none."""
+        """Give `members` the new settings, and return whether there were any. Attributes in `written` are skipped."""
         changes = self._watch.changes(in_place=False)
         changes = [each for each in changes if (each.layer, each.attribute) not in written and self._is_a_setting(each)]
         self._watch = self._watch.renewed()
+        if not changes:
+            return False
         copies: dict[int, Tensor] = {}
 
         def copy_tensor(tensor: Tensor) -> Tensor:
             if id(tensor) not in copies:
-                copies[id(tensor)] = kept_copy(tensor)
+                copies[id(tensor)] = shared_copy(tensor)
             return alias_of(copies[id(tensor)])
 
-        for index, member in enumerate(members if changes else ()):
+        for index, member in enumerate(members):
             member.take(changes, self._layout.layers, index, copy_tensor)
             known = set(map(id, member.layers.values()))
             for address in changes:
@@ -53,7 +55,7 @@ class Settings:
                     for layer in child.modules():
                         layer.training &= id(layer) in known
             member.keep_changes()
-        return bool(changes)
+        return True
 
     def _is_a_setting(self, address: Address) -> bool:
         layer = self._layout.layers[address.layer]

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from lightning_snapshot.training.intercept import intercept
+from lightning_snapshot.base.intercept import intercept
 
 
 class Speaker:

@@ -19,15 +19,15 @@ class _Interception(NotCopied):
         self.unbound = self.original.__func__ if is_a_method else plain
 
     def undo(self) -> None:
-        """Take the wrapper off. If another has been put around it, it does nothing until that one goes too."""
+        """Remove the wrapper. If another was added around it, this one stays, inactive, until that one is removed."""
         self.around, attributes = None, vars(self.target)
-        while (outermost := _behind(attributes.get(self.name))) and outermost.around is None:
+        while (outermost := _interception_of(attributes.get(self.name))) and outermost.around is None:
             del attributes[self.name]
             if outermost.replaced is not None:
                 attributes[self.name] = outermost.replaced
 
 
-def _behind(method: object) -> _Interception | None:
+def _interception_of(method: object) -> _Interception | None:
     function = getattr(method, "__func__", None)
     marked, interception = getattr(function, "_intercepts", (None, None))
     return interception if marked is function else None  # `wraps` copies the mark to other functions.
