@@ -14,6 +14,7 @@ from lightning_snapshot.base.copier import NotCopied
 from lightning_snapshot.base.intercept import intercept
 from lightning_snapshot.base.names import listed
 from lightning_snapshot.distillation import graph
+from lightning_snapshot.distillation.attributes import StepAttributes
 from lightning_snapshot.distillation.inputs import TeacherInputs
 from lightning_snapshot.distillation.padding import MaskFunction, Padding
 from lightning_snapshot.distillation.terms import Term, terms_of
@@ -59,6 +60,9 @@ class DistillingStep(NotCopied):
     ) -> None:
         self._student, self._targets, self._ensemble, self._settings = student, targets, ensemble, settings
         self._padding = {name: Padding(target, settings().mask) for name, target in targets.items()}
+        self._attributes = {
+            name: StepAttributes(student, each, ensemble.targets[name]) for name, each in targets.items()
+        }
         self._inputs, self._is_in_a_call, self._steps = TeacherInputs(), False, 0
         self._calls: list[_Call] = []
         self._batch: Any = None
@@ -102,12 +106,12 @@ class DistillingStep(NotCopied):
     def _ask_ensemble(self, name: str, inputs: Inputs) -> Any:
         dtype, default = self._ensemble.device_and_dtype[1], torch.get_default_dtype()
         own_dtype: Any = self._student.dtype
-        inputs = self._inputs.of(inputs, self._batch, name, (own_dtype, dtype))
+        inputs, attributes = self._inputs.of(inputs, self._attributes[name], self._batch, name, (own_dtype, dtype))
         merger = self._ensemble.merger.for_teaching(checks_values=self._steps < _CHECKED_STEPS)
         torch.set_default_dtype(dtype if default == own_dtype != dtype else default)  # A "true" precision sets it.
         try:
             with torch.no_grad():
-                return self._ensemble.target_output(name, inputs, merger)
+                return self._ensemble.target_output(name, inputs, attributes, merger)
         finally:
             torch.set_default_dtype(default)
 

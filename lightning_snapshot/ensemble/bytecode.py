@@ -11,10 +11,16 @@ from torch import nn
 from lightning_snapshot.base import private
 
 _NOT_THE_MODELS = ("builtins", "torch.nn.modules.module", "lightning.", "pytorch_lightning.", "lightning_fabric.")
+_READING = frozenset({"LOAD_ATTR", "getattr", "hasattr", "vars"})
+_ASSIGNING = frozenset(
+    {"STORE_ATTR", "DELETE_ATTR", "setattr", "delattr", "register_buffer", "register_parameter", "add_module"}
+)
 
 
 def assigned_from(classes: Iterable[type], methods: Iterable[str]) -> frozenset[str]:
     """The attributes that these methods of `classes` assign, or any method of theirs that those mention.
+
+    `forward` counts only if it is among `methods`.
 
     >>> class Doubling:
     ...     def forward(self, x):
@@ -26,24 +32,29 @@ def assigned_from(classes: Iterable[type], methods: Iterable[str]) -> frozenset[
     >>> assigned_from([Doubling], ["forward"])
     frozenset({'cache'})
     """
-    return frozenset({*_assigned_in(code) for code in _reachable(classes, methods)})
+    return frozenset({*_names_in(code, _ASSIGNING) for code in _reachable(classes, methods)})
+
+
+def read_from(classes: Iterable[type], methods: Iterable[str]) -> frozenset[str]:
+    """Like `assigned_from`, but the attributes that those methods read."""
+    return frozenset({*_names_in(code, _READING) for code in _reachable(classes, methods)})
 
 
 @lru_cache(64)
 def used_only_outside(classes: frozenset[type], method: str) -> frozenset[str]:
-    """The names that some method of `classes` uses, but neither `method` nor any method that it mentions.
+    """The names that some method of `classes` uses, but that `method` does not read, even through other methods.
 
     `__init__` does not count, so an attribute that only an outside function reads is not among them.
     """
     bases = {*kind.__mro__ for kind in classes} - {nn.Module}
     methods = (value for base in bases for name, value in vars(base).items() if name != "__init__")
     used = {*code.co_names for value in methods for code in _code_of(value)}
-    return frozenset(used - {*code.co_names for code in _reachable(classes, [method])} - private.MODULE_ATTRIBUTES)
+    return frozenset(used - read_from(classes, [method]) - private.MODULE_ATTRIBUTES)
 
 
 def _reachable(classes: Iterable[type], methods: Iterable[str]) -> Iterator[CodeType]:
     bases = {base for kind in classes for base in kind.__mro__ if not base.__module__.startswith(_NOT_THE_MODELS)}
-    seen, pending = {"__init__", *methods}, list(methods)
+    seen, pending = {"__init__", "forward", *methods}, list(methods)
     while pending:
         name = pending.pop()
         for code in (code for base in bases if name in vars(base) for code in _code_of(vars(base)[name])):
@@ -62,8 +73,9 @@ def _code_of(method: object) -> Iterator[CodeType]:
 
 
 @lru_cache(4096)
-def _assigned_in(code: CodeType) -> frozenset[str]:
-    names = {each.argval for each in dis.get_instructions(code) if each.opname in ("STORE_ATTR", "DELETE_ATTR")}
-    if {"setattr", "delattr", "register_buffer", "register_parameter", "add_module"} & set(code.co_names):
+def _names_in(code: CodeType, ways: frozenset[str]) -> frozenset[str]:
+    """The attributes that `code` reaches by one of these instructions, or names to one of these functions."""
+    names = {each.argval for each in dis.get_instructions(code) if each.opname in ways}
+    if not ways.isdisjoint(code.co_names):
         names.update(constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
     return frozenset(names)

@@ -16,6 +16,7 @@ from lightning_snapshot.base.names import listed
 from lightning_snapshot.base.replica import Layers
 from lightning_snapshot.base.tensors import is_recording_python, is_tracing
 from lightning_snapshot.base.undo import pause_garbage_collection, until_undone
+from lightning_snapshot.ensemble.address import Address
 from lightning_snapshot.ensemble.calls import Calls, ensemble_applied_to
 from lightning_snapshot.ensemble.carried import as_means
 from lightning_snapshot.ensemble.entries import StateEntries, StateEntry, modules_but_metrics
@@ -99,10 +100,15 @@ class Ensemble(nn.Module, NotCopied):
         action = partial(self.calls.stacked, self._called, Inputs(args, kwargs))
         return self._runner.direct(lambda _: action(), with_a_caller=False)
 
-    def target_output(self, name: str, inputs: Inputs, merger: Merger) -> Any:
-        """The output of the target of this name, averaged by `merger`."""
-        action = partial(self.calls.with_merger(merger).averaged, id(self.targets[name]), inputs)
-        return self._runner.direct(lambda _: action(), with_a_caller=False)
+    def target_output(self, name: str, inputs: Inputs, attributes: dict[Address, Any], merger: Merger) -> Any:
+        """The output of the target of this name, averaged by `merger`, with `attributes` set for this one call."""
+
+        def action(_: Layers) -> Any:
+            if attributes:
+                self._group.assign(attributes)
+            return self.calls.with_merger(merger).averaged(id(self.targets[name]), inputs)
+
+        return self._runner.direct(action, with_a_caller=False)
 
     def ignoring_the_model(self) -> AbstractContextManager[None]:
         """A block in which changes to the model do not reach the members, so that the model can be trained."""

@@ -117,6 +117,15 @@ class MemberGroup(NotCopied):
                 member.take(changes, caller.layers, index, Tensor.clone if is_state else alias_of)
             self._caller_watch, self._watch, self._has_changed = watch.renewed(), self._watch.renewed(), True
 
+    def assign(self, attributes: Mapping[Address, Any]) -> None:
+        """Give each member its own copy of these values, until `end`."""
+        self._has_changed = True
+        for index, member in enumerate(self.members):
+            values = self._inputs_for(Inputs(tuple(attributes.values()), {}), index).args
+            for address, value in zip(attributes, values, strict=True):
+                address.write(member.layers, value)
+        self._watch = self._watch.renewed()
+
     def after_failure(self) -> None:
         """Note that a call failed part way, so that `end` resets all members."""
         self._has_changed = True
