@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_snapshot.base import private
 
-_NOT_THE_MODELS = ("builtins", "torch.nn.modules.module", "lightning.", "pytorch_lightning.", "lightning_fabric.")
+_NOT_THE_MODELS = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _READING = frozenset({"LOAD_ATTR", "getattr", "hasattr", "vars"})
 _ASSIGNING = frozenset(
     {"STORE_ATTR", "DELETE_ATTR", "setattr", "delattr", "register_buffer", "register_parameter", "add_module"}
@@ -32,12 +32,13 @@ def assigned_from(classes: Iterable[type], methods: Iterable[str]) -> frozenset[
     >>> assigned_from([Doubling], ["forward"])
     frozenset({'cache'})
     """
-    return frozenset({*_names_in(code, _ASSIGNING) for code in _reachable(classes, methods)})
+    bases = {base for base in _bases(classes) if not base.__module__.startswith(_NOT_THE_MODELS)}
+    return frozenset({*_names_in(code, _ASSIGNING) for code in _reachable(bases, methods)})
 
 
 def read_from(classes: Iterable[type], methods: Iterable[str]) -> frozenset[str]:
-    """Like `assigned_from`, but the attributes that those methods read."""
-    return frozenset({*_names_in(code, _READING) for code in _reachable(classes, methods)})
+    """Like `assigned_from`, for the attributes that are read. Lightning's own methods count, such as `hparams`."""
+    return frozenset({*_names_in(code, _READING) for code in _reachable(_bases(classes), methods)})
 
 
 @lru_cache(64)
@@ -46,14 +47,16 @@ def used_only_outside(classes: frozenset[type], method: str) -> frozenset[str]:
 
     `__init__` does not count, so an attribute that only an outside function reads is not among them.
     """
-    bases = {*kind.__mro__ for kind in classes} - {nn.Module}
-    methods = (value for base in bases for name, value in vars(base).items() if name != "__init__")
+    methods = (value for base in _bases(classes) for name, value in vars(base).items() if name != "__init__")
     used = {*code.co_names for value in methods for code in _code_of(value)}
     return frozenset(used - read_from(classes, [method]) - private.MODULE_ATTRIBUTES)
 
 
-def _reachable(classes: Iterable[type], methods: Iterable[str]) -> Iterator[CodeType]:
-    bases = {base for kind in classes for base in kind.__mro__ if not base.__module__.startswith(_NOT_THE_MODELS)}
+def _bases(classes: Iterable[type]) -> set[type]:
+    return {*kind.__mro__ for kind in classes} - {nn.Module, object}
+
+
+def _reachable(bases: set[type], methods: Iterable[str]) -> Iterator[CodeType]:
     seen, pending = {"__init__", "forward", *methods}, list(methods)
     while pending:
         name = pending.pop()

@@ -106,7 +106,7 @@ class Watch:
                     continue
                 if path and isinstance(holder, dict | list):
                     lengths.append((holder, len(before)))
-                if type(holder) in (dict, list) and not (path and path[0] in TENSOR_DICTS):
+                if isinstance(holder, dict | list) and not (path and path[0] in TENSOR_DICTS):
                     items = before.items() if isinstance(before, dict) else enumerate(before)
                     skipped = () if path else self._skipped | self._unread
                     values += [(holder, key, value) for key, value in items if key not in skipped]

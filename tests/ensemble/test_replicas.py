@@ -309,6 +309,20 @@ def test_what_is_set_on_the_model_reaches_an_ensemble_that_was_compiled_before(c
     assert len(graphs) == 2
 
 
+def test_a_changed_hyper_parameter_reaches_an_ensemble_that_was_compiled_before():
+    class Tempered(Net):
+        def forward(self, x):
+            return self.net(x).softmax(1).log() / self.hparams.temperature
+
+    model = Tempered()
+    model.hparams.temperature = 1.0
+    torch.compiler.reset()
+    compiled = torch.compile(SnapshotEnsembleModule(model, members_of(model)), backend="eager", fullgraph=True)
+    before = compiled(X)
+    for model.hparams.temperature in (2.0, 4.0, 0.5):
+        assert_near(compiled(X), before / model.hparams.temperature)
+
+
 def test_modes_and_buffers_that_are_set_in_a_block_last_as_long_as_it():
     def change(model):
         model.net[1].running_var.fill_(4)
