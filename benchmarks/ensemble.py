@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import models
-from benchmarks.timing import call_times, row, table, trainer
+from benchmarks.timing import duel, row, table, timed_calls, trainer
 from examples.classifier import Classifier
 from examples.fashion_mnist import load, small_cnn
 from lightning_snapshot import SnapshotEnsembleCallback, SnapshotEnsembleModule
@@ -55,8 +55,7 @@ def contenders(nets, device, wrap=lambda net: net, **options):
 
 def race(loop, ours, call):
     """The milliseconds of the loop and of the ensemble, and their ratio."""
-    theirs, mine = call_times({"loop": partial(call, loop), "ours": partial(call, ours)}).values()
-    return 1000 * theirs, 1000 * mine, theirs / mine
+    return duel(*timed_calls({"loop": partial(call, loop), "ours": partial(call, ours)}))
 
 
 def added_to_a_run(pair, predict, x):

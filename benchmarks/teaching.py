@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import kl_div, mse_loss
 
 from benchmarks import models
-from benchmarks.timing import Stepping, interleaved, row, step_times, table
+from benchmarks.timing import Stepping, duel, row, step_times, table
 from lightning_snapshot import DistillationCallback, EMACallback, SnapshotEnsembleModule
 
 
@@ -43,8 +43,7 @@ class WithAKeptCopy(Learning):
 def race(contenders, steps, device):
     """Each contender makes a module and its callbacks. Returns the milliseconds of a step of each, and their ratio."""
     ways = {name: lambda make=make: step_times(*make(), steps, device=device) for name, make in contenders.items()}
-    theirs, ours = interleaved(ways, 5).values()
-    return 1000 * theirs, 1000 * ours, theirs / ours
+    return duel(ways, 11)  # Whole runs take turns, so drift needs many rounds to even out.
 
 
 def with_an_average(make, x, steps, device):

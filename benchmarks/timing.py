@@ -4,7 +4,7 @@ import gc
 import logging
 import time
 import warnings
-from collections import defaultdict
+from operator import truediv
 from statistics import median
 
 import lightning as L
@@ -28,20 +28,36 @@ def seconds(action):
     return now() - start
 
 
-def interleaved(contenders, rounds):
-    """The median of each contender's samples. A contender is a function that returns a list of samples."""
-    samples = defaultdict(list)
+def in_turns(contenders, rounds):
+    """Each contender's samples, round by round. A contender is a function that returns a list of samples."""
+    samples = {name: [] for name in contenders}
     for index in range(rounds):
         for name in list(contenders)[:: 1 if index % 2 else -1]:
-            samples[name] += contenders[name]()
-    return {name: median(samples[name]) for name in contenders}
+            samples[name].append(contenders[name]())
+    return samples
 
 
-def call_times(calls, budget=3.0):
-    """The median seconds of each call, after a warm-up, from about `budget` seconds of calls."""
+def interleaved(contenders, rounds):
+    """The median of each contender's samples."""
+    return {name: median([*each for each in samples]) for name, samples in in_turns(contenders, rounds).items()}
+
+
+def duel(contenders, rounds):
+    """The median milliseconds of two contenders, and the median of each round's ratio, which drift hardly moves."""
+    first, second = (list(map(median, samples)) for samples in in_turns(contenders, rounds).values())
+    return 1000 * median(first), 1000 * median(second), median(map(truediv, first, second, strict=True))
+
+
+def timed_calls(calls, budget=3.0):
+    """After a warm-up: contenders that time each call, and how many rounds take about `budget` seconds."""
     once = max(min(seconds(call) for _ in range(2)) for call in calls.values())
-    rounds = min(max(int(budget / len(calls) / once), 3 if once > 1 else 7), 5000)
-    return interleaved({name: lambda call=call: [seconds(call)] for name, call in calls.items()}, rounds)
+    rounds = min(max(int(budget / len(calls) / once), 3 if once > 1 else 11), 5000)
+    return {name: lambda call=call: [seconds(call)] for name, call in calls.items()}, rounds
+
+
+def call_times(calls):
+    """The median seconds of each call."""
+    return interleaved(*timed_calls(calls))
 
 
 def trainer(*callbacks, device="cpu", **options):
